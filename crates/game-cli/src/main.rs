@@ -1,0 +1,62 @@
+//! The `game` binary.
+
+mod args;
+mod bench;
+mod dataset;
+mod generate;
+mod profile;
+mod serve;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+/// An inference server that keeps a model's answers true to the documents in its prompt.
+#[derive(Parser)]
+#[command(name = "game", version)]
+enum Command {
+    /// Serve a model over OpenAI's HTTP API
+    Serve(Box<serve::Args>),
+    /// Answer one prompt, or a JSONL batch, without a server
+    Generate(Box<generate::Args>),
+    /// Import and inspect profiles
+    #[command(subcommand)]
+    Profile(profile::Command),
+    /// Measure any OpenAI-compatible server under load
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,game=info".into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr)
+        .init();
+
+    let result = match command {
+        Command::Serve(args) => serve::run(*args),
+        Command::Generate(args) => generate::run(*args),
+        Command::Profile(command) => profile::run(command),
+        Command::Bench(args) => bench::run(args),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // A reader such as `head` has seen all that it wants.
+    if error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+/// One thread is plenty for I/O, and leaves the cores to the model.
+fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)
+}

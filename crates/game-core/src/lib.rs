@@ -1,0 +1,18 @@
+//! Detectors, edits, profiles, and the loop that detects, edits and regenerates.
+//!
+//! This crate knows no tensors and does no I/O: it is told what attention reported, and says
+//! what to run next.
+
+mod attention;
+mod detector;
+mod guard;
+mod lens;
+mod profile;
+mod settings;
+
+pub use attention::{Edit, HeadEdit, HeadStats};
+pub use detector::Detector;
+pub use guard::{Guard, Next, Verdict};
+pub use lens::Lens;
+pub use profile::{EditedDetector, Fingerprint, ModelId, Profile, ProfileError};
+pub use settings::{EditKey, Mode, OnFlag, Overrides, Prior, SettingError, Settings};

@@ -1,0 +1,58 @@
+//! Guesses at the next tokens. A guess is only ever checked, so it changes speed and never output.
+
+/// More tokens than this are seldom all right.
+const MAX_DRAFT: usize = 12;
+
+/// How often the token after a match is right, by the match's length from 1 up.
+const HIT_RATES: [f32; 6] = [0.25, 0.45, 0.6, 0.7, 0.8, 0.88];
+
+/// How often a greedy retry repeats the next token of the attempt before it.
+const GREEDY_REPEAT_RATE: f32 = 0.93;
+const SAMPLED_REPEAT_RATE: f32 = 0.65;
+
+/// A token, and the chance that it is right if those before it are.
+pub type Guess = (u32, f32);
+
+/// What followed the longest earlier occurrence of the end of `tokens`. Grounded answers copy.
+pub fn from_context(tokens: &[u32]) -> Vec<Guess> {
+    let matched = |end: usize| {
+        tokens[..end]
+            .iter()
+            .rev()
+            .zip(tokens.iter().rev())
+            .take(4 * HIT_RATES.len())
+            .take_while(|(a, b)| a == b)
+            .count()
+    };
+    let Some((len @ 1.., end)) = (1..tokens.len()).map(|end| (matched(end), end)).max() else {
+        return Vec::new();
+    };
+    // Running into the end means that the text repeats, so the guess does too.
+    let following = tokens[end..].iter().cycle().take(MAX_DRAFT);
+    following.zip(len..).map(|(&token, len)| (token, HIT_RATES[len.min(HIT_RATES.len()) - 1])).collect()
+}
+
+/// The rest of a rejected attempt, for a retry that has matched it so far.
+pub fn from_attempt(rest: impl Iterator<Item = u32>, greedy: bool) -> Vec<Guess> {
+    rest.map(|token| (token, if greedy { GREEDY_REPEAT_RATE } else { SAMPLED_REPEAT_RATE })).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn guessed(tokens: &[u32]) -> Vec<u32> {
+        from_context(tokens).into_iter().take(3).map(|(token, _)| token).collect()
+    }
+
+    #[test]
+    fn the_longest_match_wins() {
+        assert_eq!(guessed(&[1, 2, 3, 4, 5, 9, 2, 7, 7, 1, 2]), [3, 4, 5]);
+    }
+
+    #[test]
+    fn a_new_token_gives_no_guess() {
+        assert!(guessed(&[1, 2, 3]).is_empty());
+        assert!(guessed(&[1]).is_empty());
+    }
+}

@@ -1,0 +1,194 @@
+//! The handle that callers hold, and the checks that a request passes before it is queued.
+
+use std::sync::{Arc, Mutex, mpsc};
+
+use game_core::{Mode, Profile, SettingError, Settings};
+use game_kernels::BLOCK_SIZE;
+use tokio::sync::{Semaphore, watch};
+
+use crate::job::Job;
+use crate::sequence::Sequence;
+use crate::text::Frontend;
+use crate::{Error, Event, Options, Request, StartError, Stats};
+
+/// A running model. Clones share it, and it stops when the last of them and its last generation are gone.
+#[derive(Clone)]
+pub struct Engine(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub frontend: Arc<Frontend>,
+    pub profile: Option<Arc<Profile>>,
+    pub defaults: Settings,
+    pub max_model_len: usize,
+    pub short_rope_len: Option<usize>,
+    pub blocks: usize,
+    pub queue: Arc<Semaphore>,
+    pub sequence_tx: mpsc::Sender<Vec<Sequence>>,
+    pub stats: Arc<Mutex<Stats>>,
+    /// Closes when the model's thread ends.
+    pub alive_rx: watch::Receiver<()>,
+}
+
+/// Blocks that a sequence needs beyond its own rows: a chunk's second attempt is held beside its
+/// first, and a block that the prefix cache shares is copied.
+pub(crate) fn spare_blocks(chunk_size: usize) -> usize {
+    chunk_size.div_ceil(BLOCK_SIZE) + 2
+}
+
+impl Engine {
+    /// Loads the model, downloading it if need be. It blocks, so call it outside async code.
+    pub fn start(options: Options) -> Result<Self, StartError> {
+        crate::load::start(&options)
+    }
+
+    /// Checks, tokenizes and queues a request. Tokenizing takes time, so in async code use `spawn_blocking`.
+    pub fn submit(&self, mut request: Request) -> Result<Generation, Error> {
+        let Inner { frontend, max_model_len: limit, .. } = &*self.0;
+        request.check(frontend.vocabulary().len())?;
+        let guard = self.guard(&request)?;
+        let place_in_queue = self.0.queue.clone().try_acquire_owned().map_err(|_| Error::Overloaded)?;
+
+        let mut prompts = Vec::new();
+        for prompt in std::mem::take(&mut request.prompts) {
+            let encoded = frontend.encode(&prompt, &request, *limit)?;
+            let max_tokens = self.max_tokens(&request, prompt.param(), encoded.tokens.len())?;
+            let chunk_size = guard.as_ref().map_or(1, |(_, settings)| settings.chunk_size).min(max_tokens);
+            if (encoded.tokens.len() + max_tokens).div_ceil(BLOCK_SIZE) + spare_blocks(chunk_size)
+                > self.0.blocks
+            {
+                return Err(Error::invalid(
+                    "game.chunk_size",
+                    "is too large for this server's KV cache at this length; lower it or max_tokens",
+                ));
+            }
+            prompts.push((Arc::new(encoded), max_tokens));
+        }
+
+        if !request.ignore_eos {
+            request.stop_token_ids.extend(&frontend.eos_tokens);
+        }
+        request.stop_token_ids.sort_unstable();
+        request.stop_token_ids.dedup();
+        // A greedy request's answer is repeatable even in a mode that samples.
+        let seed = request
+            .sampling
+            .seed
+            .unwrap_or_else(|| if request.sampling.temperature == 0.0 { 0 } else { rand::random() });
+        let (event_tx, event_rx) = tokio::sync::mpsc::unbounded_channel();
+        let (n, choices) = (request.n, prompts.len() * request.n);
+        let prompt_tokens = prompts.iter().map(|(prompt, _)| prompt.tokens.len()).sum();
+        let generation =
+            Generation { event_rx, unfinished: choices, choices, prompt_tokens, guarded: guard.is_some() };
+
+        let job = Arc::new(Job {
+            request,
+            guard,
+            seed,
+            frontend: frontend.clone(),
+            event_tx,
+            _place_in_queue: place_in_queue,
+        });
+        let sequence = |choice| {
+            let (prompt, max_tokens) = &prompts[choice / n];
+            Sequence::new(job.clone(), Arc::clone(prompt), choice, *max_tokens, self.0.short_rope_len)
+        };
+        self.0.sequence_tx.send((0..choices).map(sequence).collect()).map_err(|_| Error::Stopped)?;
+        Ok(generation)
+    }
+
+    fn guard(&self, request: &Request) -> Result<Option<(Arc<Profile>, Settings)>, Error> {
+        let in_game = |error: SettingError| Error::invalid(format!("game.{}", error.name), error.problem);
+        let settings = self.0.defaults.with(&request.game).map_err(in_game)?;
+        if settings.mode == Mode::Off {
+            return Ok(None);
+        }
+        let no_profile =
+            || Error::invalid("game.mode", "must be \"off\": this server has no profile for its model");
+        let profile = self.0.profile.clone().ok_or_else(no_profile)?;
+        profile.supports(&settings).map_err(in_game)?;
+        Ok(Some((profile, settings)))
+    }
+
+    fn max_tokens(&self, request: &Request, param: &'static str, prompt_len: usize) -> Result<usize, Error> {
+        let limit = self.0.max_model_len;
+        let max_tokens = request.max_tokens.unwrap_or(limit.saturating_sub(prompt_len).max(1));
+        if prompt_len.saturating_add(max_tokens) > limit {
+            let problem = format!("the prompt has {prompt_len} and the answer needs room for {max_tokens}");
+            return Err(Error::ContextLength { param, limit, problem });
+        }
+        SettingError::check("min_tokens", request.min_tokens, 0..=max_tokens)?;
+        Ok(max_tokens)
+    }
+
+    /// The most tokens that a prompt and its answer may have together.
+    pub fn max_model_len(&self) -> usize {
+        self.0.max_model_len
+    }
+
+    /// The settings of a request that changes none.
+    pub fn defaults(&self) -> Settings {
+        self.0.defaults
+    }
+
+    /// A token's bytes, which need not be whole characters.
+    pub fn token_bytes(&self, token: u32) -> &[u8] {
+        self.0.frontend.vocabulary().bytes(token)
+    }
+
+    pub fn stats(&self) -> Stats {
+        *self.0.stats.lock().expect("no holder panics")
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.0.alive_rx.has_changed().is_ok()
+    }
+
+    /// Returns if the model's thread dies.
+    pub async fn stopped(&self) {
+        let _ = self.0.alive_rx.clone().changed().await;
+    }
+}
+
+/// A request's events. Dropping it cancels the request.
+pub struct Generation {
+    event_rx: tokio::sync::mpsc::UnboundedReceiver<Result<Event, Error>>,
+    unfinished: usize,
+    pub choices: usize,
+    /// Over all prompts, each counted once.
+    pub prompt_tokens: usize,
+    /// Whether its deltas carry scored chunks.
+    pub guarded: bool,
+}
+
+impl Generation {
+    /// `None` once every choice has finished, or after an error.
+    pub async fn next(&mut self) -> Option<Result<Event, Error>> {
+        if self.unfinished == 0 {
+            return None;
+        }
+        let event = self.event_rx.recv().await;
+        Some(self.count(event))
+    }
+
+    /// [`Self::next`], for code that is not async.
+    pub fn blocking_next(&mut self) -> Option<Result<Event, Error>> {
+        if self.unfinished == 0 {
+            return None;
+        }
+        let event = self.event_rx.blocking_recv();
+        Some(self.count(event))
+    }
+
+    fn count(&mut self, event: Option<Result<Event, Error>>) -> Result<Event, Error> {
+        let event = event.unwrap_or(Err(Error::Stopped));
+        match &event {
+            Ok(Event::Delta(delta)) if delta.finish.is_some() => self.unfinished -= 1,
+            Ok(_) => {}
+            Err(_) => {
+                self.unfinished = 0;
+                self.event_rx.close();
+            }
+        }
+        event
+    }
+}

@@ -1,0 +1,189 @@
+//! Start-up: options, and the steps from a model's name to a running engine.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, mpsc};
+
+use bytesize::ByteSize;
+use game_core::{Mode, Settings};
+use game_kernels::{BLOCK_SIZE, Cpu, Isa, Precision};
+use game_model::{Checkpoint, Config, Decoder, ModelFiles, identify};
+use tokio::sync::{Semaphore, watch};
+
+use crate::blocks::Blocks;
+use crate::engine::{Inner, spare_blocks};
+use crate::pace::Pace;
+use crate::scheduler::Scheduler;
+use crate::text::{ChatTemplate, Frontend};
+use crate::{Engine, StartError, Stats, profiles};
+
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase")]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+/// `docs/cli.md` describes each of these under its flag.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// A folder or a Hub id.
+    pub model: String,
+    pub revision: Option<String>,
+    pub profile: Option<PathBuf>,
+    pub allow_transfer: bool,
+    /// Replaces the profile's default mode.
+    pub mode: Option<Mode>,
+    pub device: Device,
+    pub isa: Isa,
+    pub weights: Precision,
+    pub random_weights: bool,
+    pub threads: usize,
+    pub max_model_len: Option<usize>,
+    pub kv_memory: ByteSize,
+    pub prefix_cache_memory: ByteSize,
+    pub max_running: usize,
+    pub max_queue: usize,
+    pub draft: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            model: DEFAULT_MODEL.into(),
+            revision: None,
+            profile: None,
+            allow_transfer: false,
+            mode: None,
+            device: Device::Auto,
+            isa: Isa::best(),
+            weights: Precision::Bf16,
+            random_weights: false,
+            // A core's second thread adds nothing to these kernels. `get` knows a container's quota.
+            threads: num_cpus::get_physical().min(num_cpus::get()),
+            max_model_len: None,
+            kv_memory: ByteSize::gib(4),
+            prefix_cache_memory: ByteSize::mib(160),
+            max_running: 64,
+            max_queue: 1024,
+            draft: true,
+        }
+    }
+}
+
+pub fn start(options: &Options) -> Result<Engine, StartError> {
+    if options.device == Device::Cuda {
+        return Err(StartError::Options("this release has no CUDA back end; use --device cpu".into()));
+    }
+    for (flag, value) in [
+        ("threads", options.threads),
+        ("max-running", options.max_running),
+        ("max-model-len", options.max_model_len.unwrap_or(1)),
+    ] {
+        if value == 0 {
+            return Err(StartError::Options(format!("--{flag} must be at least 1")));
+        }
+    }
+    // What is quick to refuse comes before the weights, which may be a long download.
+    let given_profile = options.profile.as_deref().map(profiles::read).transpose()?;
+    let files = ModelFiles::open(&options.model, options.revision.as_deref())?;
+    let config = Config::load(&files)?;
+    let template = ChatTemplate::source(&files)?;
+    let block_bytes = Cpu::block_bytes(options.weights, &config.geometry) as u64;
+    let blocks = (options.kv_memory.as_u64() / block_bytes).min(u32::MAX.into()) as usize;
+    let max_model_len = max_model_len(options, &config, blocks, block_bytes)?;
+    profiles::choose(options, given_profile.clone(), &identify(files.name(), &config, None, None)?, false)?;
+    let frontend = Frontend::load(&files, template.as_deref(), config.vocab_size)?;
+
+    let checkpoint = if options.random_weights { Checkpoint::random() } else { Checkpoint::open(&files)? };
+    let identity = identify(files.name(), &config, template.as_deref(), Some(&checkpoint))?;
+    let profile = profiles::choose(options, given_profile, &identity, !options.random_weights)?;
+    let mut defaults = profile.as_ref().map_or(Settings::PAPER, |profile| profile.defaults);
+    defaults.mode = options.mode.unwrap_or(defaults.mode);
+
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(options.threads)
+        .thread_name(|index| format!("game-model-{index}"));
+    // The panic has been printed. Callers learn of it as their channels close.
+    let pool = pool
+        .panic_handler(drop)
+        .build()
+        .map_err(|error| StartError::Options(format!("cannot start {} threads: {error}", options.threads)))?;
+    let ops = Cpu::new(options.isa, options.weights, config.geometry.clone(), blocks)?;
+    let model = pool.install(|| Decoder::load(ops, &config, &checkpoint))?;
+    tracing::info!(
+        "loaded {} on the CPU ({}, {} threads) with {} weights; mode {}, context {max_model_len} tokens",
+        options.model,
+        options.isa,
+        options.threads,
+        options.weights,
+        defaults.mode
+    );
+
+    let max_idle = (options.prefix_cache_memory.as_u64() / block_bytes) as usize;
+    let pace = Pace::new(&config, options.threads);
+    let scheduler = Scheduler::new(
+        Box::new(model),
+        Blocks::new(blocks, max_idle),
+        pace,
+        options.max_running,
+        options.draft,
+    );
+    let (sequence_tx, sequence_rx) = mpsc::channel();
+    let (alive_tx, alive_rx) = watch::channel(());
+    let stats = Arc::new(Mutex::new(Stats::default()));
+    let engine = Engine(Arc::new(Inner {
+        frontend: Arc::new(frontend),
+        profile: profile.map(Arc::new),
+        defaults,
+        max_model_len,
+        short_rope_len: config.short_rope_len,
+        blocks,
+        queue: Arc::new(Semaphore::new(
+            options.max_running.saturating_add(options.max_queue).min(Semaphore::MAX_PERMITS),
+        )),
+        sequence_tx,
+        stats: stats.clone(),
+        alive_rx,
+    }));
+    // The scheduler is one of the pool's threads, so handing out a kernel's work costs no wake-up.
+    // The pool lasts until it returns.
+    pool.spawn(move || {
+        let _alive_tx = alive_tx;
+        scheduler.run(sequence_rx, &stats);
+    });
+    Ok(engine)
+}
+
+/// The longest sequence to accept. Any that is accepted fits in the cache alone.
+fn max_model_len(
+    options: &Options,
+    config: &Config,
+    blocks: usize,
+    block_bytes: u64,
+) -> Result<usize, StartError> {
+    let spare = spare_blocks(BLOCK_SIZE);
+    let fits = blocks.saturating_sub(spare) * BLOCK_SIZE;
+    let wanted = options.max_model_len.unwrap_or(config.max_positions);
+    if wanted > config.max_positions {
+        return Err(StartError::Options(format!(
+            "--max-model-len is {wanted}, and the model has only {} positions",
+            config.max_positions
+        )));
+    }
+    if wanted <= fits {
+        return Ok(wanted);
+    }
+    let needed = ByteSize((wanted.div_ceil(BLOCK_SIZE) + spare) as u64 * block_bytes);
+    let problem = format!(
+        "--kv-memory {} holds a sequence of {fits} tokens, and one of {wanted} needs {needed}",
+        options.kv_memory
+    );
+    if options.max_model_len.is_some() || fits == 0 {
+        return Err(StartError::Options(problem));
+    }
+    tracing::warn!("{problem}, so longer requests will be refused");
+    Ok(fits)
+}

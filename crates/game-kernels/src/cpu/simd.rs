@@ -1,0 +1,197 @@
+//! Sixteen lanes on each instruction set, and the choice between them at run time.
+//!
+//! Only the inner products use these operations. Other loops are plain Rust, which the compiler
+//! vectorizes for whichever set they are inlined under.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use crate::{Error, Result};
+
+pub const LANES: usize = 16;
+
+/// Two neighbouring 16-bit values of a row, which one instruction multiplies and adds.
+pub type Pair = [i16; 2];
+
+/// A value of this type proves that the processor has its instructions.
+pub trait Simd: Copy {
+    type F32: Copy;
+    /// Sixteen `i32`s, or sixteen [`Pair`]s.
+    type I32: Copy;
+    /// Whether there are registers for sums 32 columns wide.
+    const WIDE: bool;
+
+    fn load(self, x: &[f32; LANES]) -> Self::F32;
+    fn load_f16(self, x: &[f16; LANES]) -> Self::F32;
+    fn load_pairs(self, x: &[Pair; LANES]) -> Self::I32;
+    /// Each pair of bytes, times its lane's pair of `scales`.
+    fn load_scaled(self, x: &[[i8; 2]; LANES], scales: Self::I32) -> Self::I32;
+    /// Each value twice, as a pair.
+    fn load_twice(self, x: &[u16; LANES]) -> Self::I32;
+    /// `sum + x * w`
+    fn mul_add(self, sum: Self::F32, x: f32, w: Self::F32) -> Self::F32;
+    /// `sum + x[0] * w[0] + x[1] * w[1]`, wrapping.
+    fn mul_add_pair(self, sum: Self::I32, x: Pair, w: Self::I32) -> Self::I32;
+    fn floats(self, x: Self::F32) -> [f32; LANES];
+    fn ints(self, x: Self::I32) -> [i32; LANES];
+
+    /// Asks for the cache line at `address`, which need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    /// `a * b + c`, fused where that is fast.
+    #[inline(always)]
+    fn fma(self, a: f32, b: f32, c: f32) -> f32 {
+        a.mul_add(b, c)
+    }
+}
+
+/// Code to compile once per instruction set. `run`, and all that it calls, must be `#[inline(always)]`.
+pub trait Kernel {
+    type Output;
+    fn run<S: Simd>(self, simd: S) -> Self::Output;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::EnumIter)]
+#[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
+enum Level {
+    Portable,
+    Avx2,
+    Avx512,
+    Avx512Vnni,
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(Level);
+
+impl Isa {
+    pub const PORTABLE: Self = Self(Level::Portable);
+
+    /// Slowest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        <Level as strum::IntoEnumIterator>::iter().filter(|&level| Self::has(level)).map(Self)
+    }
+
+    pub fn best() -> Self {
+        Self::available().last().unwrap_or(Self::PORTABLE)
+    }
+
+    fn has(level: Level) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        use std::arch::is_x86_feature_detected as has;
+        match level {
+            Level::Portable => true,
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => {
+                Self::has(Level::Avx2) && has!("avx512f") && has!("avx512bw") && has!("avx512vl")
+            }
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512Vnni => Self::has(Level::Avx512) && has!("avx512vnni"),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => false,
+        }
+    }
+
+    pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        match self.0 {
+            // SAFETY: an `Isa` is only made for a level that `has` found.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => unsafe { super::x86::run_avx2(kernel) },
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => unsafe { super::x86::run_avx512(kernel) },
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512Vnni => unsafe { super::x86::run_avx512_vnni(kernel) },
+            _ => kernel.run(Portable),
+        }
+    }
+}
+
+impl std::fmt::Display for Isa {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::str::FromStr for Isa {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        name.parse().ok().filter(|&level| Self::has(level)).map(Self).ok_or_else(|| {
+            let available: Vec<_> = Self::available().map(|isa| isa.to_string()).collect();
+            Error::Isa(format!("this processor has {}, but not {name:?}", available.join(", ")))
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Portable;
+
+impl Simd for Portable {
+    type F32 = [f32; LANES];
+    type I32 = [i32; LANES];
+    const WIDE: bool = false;
+
+    #[inline(always)]
+    fn load(self, x: &[f32; LANES]) -> Self::F32 {
+        *x
+    }
+
+    #[inline(always)]
+    fn load_f16(self, x: &[f16; LANES]) -> Self::F32 {
+        let mut out = [0.0; LANES];
+        x.convert_to_f32_slice(&mut out);
+        out
+    }
+
+    #[inline(always)]
+    fn load_pairs(self, x: &[Pair; LANES]) -> Self::I32 {
+        bytemuck::cast(*x)
+    }
+
+    #[inline(always)]
+    fn load_scaled(self, x: &[[i8; 2]; LANES], scales: Self::I32) -> Self::I32 {
+        let scales: [i16; 2 * LANES] = bytemuck::cast(scales);
+        let x = x.as_flattened();
+        bytemuck::cast::<[i16; 2 * LANES], _>(std::array::from_fn(|i| {
+            i16::from(x[i]).wrapping_mul(scales[i])
+        }))
+    }
+
+    #[inline(always)]
+    fn load_twice(self, x: &[u16; LANES]) -> Self::I32 {
+        bytemuck::cast(x.map(|value| [value; 2]))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, sum: Self::F32, x: f32, w: Self::F32) -> Self::F32 {
+        std::array::from_fn(|i| self.fma(x, w[i], sum[i]))
+    }
+
+    #[inline(always)]
+    fn mul_add_pair(self, sum: Self::I32, x: Pair, w: Self::I32) -> Self::I32 {
+        let w: [Pair; LANES] = bytemuck::cast(w);
+        let product = |i: usize, half: usize| i32::from(x[half]) * i32::from(w[i][half]);
+        std::array::from_fn(|i| sum[i].wrapping_add(product(i, 0).wrapping_add(product(i, 1))))
+    }
+
+    #[inline(always)]
+    fn floats(self, x: Self::F32) -> [f32; LANES] {
+        x
+    }
+
+    #[inline(always)]
+    fn ints(self, x: Self::I32) -> [i32; LANES] {
+        x
+    }
+
+    #[inline(always)]
+    fn fma(self, a: f32, b: f32, c: f32) -> f32 {
+        // Without the instruction, `mul_add` is a slow library call.
+        if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c }
+    }
+}

@@ -1,0 +1,16 @@
+//! The operations that the decoder is written over, and their implementations.
+//!
+//! [`Plain`] states each one in candle, as the oracle. [`Cpu`] is the tuned path. This is the only
+//! crate with unsafe code.
+
+mod batch;
+mod cpu;
+mod ops;
+mod pick;
+mod plain;
+
+pub use batch::{BLOCK_SIZE, Batch, BlockId, Row, Segment};
+pub use cpu::{Cpu, Isa};
+pub use ops::{Error, Geometry, Ops, Precision, Result, Rope, Weights};
+pub use pick::{Choice, Draw, Logprobs, Pick, Picked};
+pub use plain::Plain;
