@@ -1,6 +1,7 @@
 //! The tuned CPU back end. It runs on the rayon pool that it is called from.
 
 mod attention;
+mod bytes;
 mod cache;
 mod dot;
 mod math;
@@ -9,6 +10,7 @@ mod memory;
 mod product;
 mod sample;
 mod simd;
+mod words;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 

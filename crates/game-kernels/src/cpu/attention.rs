@@ -2,7 +2,6 @@
 //!
 //! A task holds the scores of at most [`TILE`] queries at once, so memory is linear in the context.
 
-use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
@@ -11,7 +10,7 @@ use rayon::prelude::*;
 
 use super::cache::Cache;
 use super::dot::{Float, Prefetch, Step, TILE, dot, with_rows};
-use super::math;
+use super::math::{self, each};
 use super::memory::{Rows, Shared, grown};
 use super::simd::{Isa, Kernel, LANES, Simd};
 use crate::{BLOCK_SIZE, Batch, BlockId, Geometry};
@@ -83,7 +82,7 @@ impl<T: Float> Kernel for Task<'_, T> {
         let group = heads / kv_heads;
         let count = tile.members.len();
         // (index among the queries, query head). A short tile repeats its last member.
-        let members: [_; TILE] = from_fn(|r| {
+        let members: [_; TILE] = each(|r| {
             let member = tile.members.start + r.min(count - 1);
             (member / group, tile.kv_head * group + member % group)
         });
@@ -101,7 +100,7 @@ impl<T: Float> Kernel for Task<'_, T> {
         let scores = grown(scores, count * width);
         let query_heads =
             members.map(|(query, head)| &attention.qkv.row(queries[query])[head * head_dim..][..head_dim]);
-        with_rows!(count, R => keys.score::<S, R>(simd, from_fn(|r| query_heads[r]), scores));
+        with_rows!(count, R => keys.score::<S, R>(simd, each(|r| query_heads[r]), scores));
 
         let mut totals = [1.0; TILE];
         for ((scores, total), (query, head)) in scores.chunks_mut(width).zip(&mut totals).zip(members) {
@@ -191,7 +190,7 @@ impl<T: Float> Keys<'_, T> {
                 simd,
                 &mut sums,
                 queries,
-                from_fn(|p| self.tile(first + p).0),
+                each(#[inline(always)] |p| self.tile(first + p).0),
                 &mut Self::prefetch(self.tile(first + 2).0),
             );
             for (r, sums) in sums.into_iter().enumerate() {
@@ -216,8 +215,8 @@ impl<T: Float> Keys<'_, T> {
         let mut sums = [[<[T; LANES]>::zero(simd); P]; R];
         for block in 0..blocks {
             let values = &self.tile(block).1[dimension..];
-            let rows = from_fn(|r| &weights[r * blocks + block][..]);
-            let panels = from_fn(|p| &values[p * BLOCK_SIZE..][..BLOCK_SIZE]);
+            let rows = each(|r| &weights[r * blocks + block][..]);
+            let panels = each(|p| &values[p * BLOCK_SIZE..][..BLOCK_SIZE]);
             dot(simd, &mut sums, rows, panels, &mut Self::prefetch(&self.tile(block + 4).1[dimension..]));
         }
         for (out, sums) in out.iter_mut().zip(sums) {

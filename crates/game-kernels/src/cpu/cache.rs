@@ -75,14 +75,22 @@ impl<T: Float> Cache<T> {
                 let (key_steps, value_steps) =
                     unsafe { steps.part(start, layout.tile_len) }.split_at_mut(head_dim);
                 let offset = position % BLOCK_SIZE;
-                for (step, &x) in key_steps.iter_mut().zip(&keys[head * head_dim..][..head_dim]) {
-                    step[offset] = T::finite(x);
+                let own = head * head_dim..(head + 1) * head_dim;
+                for (steps, keys) in key_steps.chunks_mut(LANES).zip(keys[own.clone()].chunks(LANES)) {
+                    steps.iter_mut().zip(finite(keys)).for_each(|(step, key)| step[offset] = key);
                 }
-                let lanes = values[head * head_dim..][..head_dim].chunks(LANES);
-                for (panel, lanes) in value_steps.chunks_mut(BLOCK_SIZE).zip(lanes) {
-                    panel[offset].iter_mut().zip(lanes).for_each(|(out, &x)| *out = T::finite(x));
+                for (panel, values) in value_steps.chunks_mut(BLOCK_SIZE).zip(values[own].chunks(LANES)) {
+                    panel[offset] = finite(values);
                 }
             }
         });
     }
+}
+
+/// A cache with no NaN or infinity can mask a stale row, whoever wrote it, by giving it weight 0.
+#[inline(always)]
+fn finite<T: Float>(x: &[f32]) -> [T; LANES] {
+    let mut lanes = [0.0; LANES];
+    lanes.iter_mut().zip(x).for_each(|(lane, &x)| *lane = if x.is_finite() { x } else { 0.0 });
+    T::store(&lanes)
 }

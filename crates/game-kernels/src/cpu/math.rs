@@ -5,13 +5,26 @@ use super::simd::{LANES, Simd};
 /// Adding this leaves a small float's nearest integer in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 
+/// The smallest scale, which keeps a row of zeros from dividing by zero.
+pub const TINY: f32 = 1e-15;
+
 /// Below this, `exp` gives 0, so that no product of its result is a slow subnormal.
 const EXP_FLOOR: f32 = -60.0;
 
-/// The nearest integer to `x`, which must fit. `as` would saturate, which does not vectorize.
+/// `std::array::from_fn`, but always inlined, so that it gets its caller's instruction set.
 #[inline(always)]
-pub fn round(x: f32) -> i16 {
-    (x + ROUNDER).to_bits() as i16
+pub fn each<T: Copy, const N: usize>(item: impl Fn(usize) -> T) -> [T; N] {
+    let mut items = [item(0); N];
+    for (index, slot) in items.iter_mut().enumerate() {
+        *slot = item(index);
+    }
+    items
+}
+
+/// The nearest integer to `x`, which must be under 2²². `as` would saturate, which does not vectorize.
+#[inline(always)]
+pub fn round(x: f32) -> i32 {
+    (x + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
 }
 
 /// Unlike `f32::max`, this is one instruction. A NaN in `x` is passed over.
@@ -33,7 +46,7 @@ fn fold(x: &[f32], start: f32, step: impl Fn(f32, f32) -> f32, merge: impl Fn(f3
     // Opaque, or the compiler shapes the loop above after this scalar merge.
     let lanes = std::hint::black_box(lanes);
     let quarters: [f32; 4] =
-        std::array::from_fn(|i| merge(merge(lanes[i], lanes[i + 8]), merge(lanes[i + 4], lanes[i + 12])));
+        each(|i| merge(merge(lanes[i], lanes[i + 8]), merge(lanes[i + 4], lanes[i + 12])));
     let folded = merge(merge(quarters[0], quarters[2]), merge(quarters[1], quarters[3]));
     tail.iter().fold(folded, |folded, &x| step(folded, x))
 }

@@ -1,30 +1,54 @@
 //! Weights, packed once for [`dot`](super::dot::dot).
-//!
-//! Outside f32, a product is exact integer arithmetic on 16-bit values. Each row of weights and of
-//! inputs is scaled to a fixed Euclidean norm, so by Cauchy–Schwarz no sum can leave 32 bits. That
-//! runs at twice the rate of f32, and rounds less than bf16 does.
 
 use rayon::prelude::*;
 
-use super::dot::{Bytes, Fixed, Int, Step, Words};
-use super::math;
+use super::bytes::Bytes;
+use super::dot::Step;
 use super::memory::{Pages, grown};
-use super::simd::{Isa, Kernel, LANES, Pair, Simd};
+use super::simd::{Isa, Kernel, LANES, Simd};
+use super::words::Words;
 use crate::{Precision, Result, Weights};
-
-/// Two norms of 46,340 multiply to just under 2³¹. The margin covers rounding, which adds at most
-/// 2.3% for bytes, and three times the root of a row's length over 32.
-const NORM: f32 = 44_800.0;
-/// Leaves room for a byte's scale to be rounded up.
-const LARGEST: f32 = 32_000.0;
 
 /// Panels come in twos: neighbouring columns, or a gate's with its up projection's.
 pub const UNIT: usize = 2 * LANES;
 
+/// A way to hold a matrix, and the rows that it multiplies. A row has a scale, and a column too.
+pub trait Format: Step {
+    /// Values of a row in one [`Step::Input`].
+    const VALUES: usize;
+
+    /// Converts a row, padded with zeros, and returns its scale.
+    fn encode(row: &[f32], out: &mut [Self::Input]) -> f32;
+    /// Writes `weights` as column `lane` of `panel`, and returns its scale.
+    fn pack(weights: &[f32], lane: usize, panel: &mut [Self], scratch: &mut [Self::Input]) -> f32;
+    /// One weight of column `lane`, before its scale.
+    fn unpack(&self, lane: usize, index: usize) -> f32;
+}
+
+impl Format for [f32; LANES] {
+    const VALUES: usize = 1;
+
+    #[inline(always)]
+    fn encode(row: &[f32], out: &mut [f32]) -> f32 {
+        out.copy_from_slice(row);
+        1.0
+    }
+
+    #[inline(always)]
+    fn pack(weights: &[f32], lane: usize, panel: &mut [Self], _: &mut [f32]) -> f32 {
+        panel.iter_mut().zip(weights).for_each(|(step, &weight)| step[lane] = weight);
+        1.0
+    }
+
+    fn unpack(&self, lane: usize, _: usize) -> f32 {
+        self[lane]
+    }
+}
+
 pub enum Panels {
     Floats(Pages<[f32; LANES]>),
-    Words(Pages<Int<Words>>),
-    Bytes(Pages<Int<Bytes>>),
+    Words(Pages<Words>),
+    Bytes(Pages<Bytes>),
 }
 
 /// What turns a panel's sums into outputs.
@@ -43,98 +67,15 @@ pub struct Matrix {
     pub(super) gated: bool,
 }
 
-/// A row of `inputs` values as pairs, padded to whole runs of [`Bytes`].
-pub fn pairs(inputs: usize) -> usize {
-    inputs.div_ceil(2).next_multiple_of(Bytes::PAIRS)
-}
-
-/// Writes `row` as 16-bit integers, padded with zeros, and returns the value of one unit.
-#[inline(always)]
-pub fn quantize(row: &[f32], out: &mut [Pair]) -> f32 {
-    // The floor keeps the reciprocal finite. A NaN stays one, and reaches the outputs.
-    let unit = math::larger(
-        math::sum_of_squares(row).sqrt() / NORM,
-        math::larger(1e-18, math::max_abs(row) / LARGEST),
-    );
-    let factor = unit.recip();
-    let (values, padding) = out.as_flattened_mut().split_at_mut(row.len());
-    for (value, x) in values.iter_mut().zip(row) {
-        *value = math::round(x * factor);
-    }
-    padding.fill(0);
-    unit
-}
-
-/// A layout of panels.
-trait Pack: Step + Send {
-    fn steps(inputs: usize) -> usize;
-    /// Writes `row` as column `lane` of `panel`, and returns its scale.
-    fn pack(row: &[f32], lane: usize, panel: &mut [Self], scratch: &mut [Pair]) -> f32;
-}
-
-impl Pack for [f32; LANES] {
-    fn steps(inputs: usize) -> usize {
-        inputs
-    }
-
-    #[inline(always)]
-    fn pack(row: &[f32], lane: usize, panel: &mut [Self], _: &mut [Pair]) -> f32 {
-        for (step, &x) in panel.iter_mut().zip(row) {
-            step[lane] = x;
-        }
-        1.0
-    }
-}
-
-impl Pack for Int<Words> {
-    fn steps(inputs: usize) -> usize {
-        pairs(inputs)
-    }
-
-    #[inline(always)]
-    fn pack(row: &[f32], lane: usize, panel: &mut [Self], scratch: &mut [Pair]) -> f32 {
-        let unit = quantize(row, scratch);
-        for (Int(step), &pair) in panel.iter_mut().zip(scratch.iter()) {
-            step.0[lane] = pair;
-        }
-        unit
-    }
-}
-
-impl Pack for Int<Bytes> {
-    fn steps(inputs: usize) -> usize {
-        pairs(inputs) / Bytes::PAIRS
-    }
-
-    #[inline(always)]
-    fn pack(row: &[f32], lane: usize, panel: &mut [Self], scratch: &mut [Pair]) -> f32 {
-        let unit = quantize(row, scratch);
-        let (groups, _) = scratch.as_flattened().as_chunks::<{ 2 * Bytes::PAIRS }>();
-        for (Int(step), group) in panel.iter_mut().zip(groups) {
-            let scale = group.iter().fold(1, |top, x| top.max(x.unsigned_abs())).div_ceil(127);
-            let factor = f32::from(scale).recip();
-            let mut bytes = [[0; 2]; Bytes::PAIRS];
-            for (byte, &x) in bytes.as_flattened_mut().iter_mut().zip(group) {
-                *byte = math::round(f32::from(x) * factor) as i8;
-            }
-            step.scales[lane] = scale;
-            for (values, pair) in step.values.iter_mut().zip(bytes) {
-                values[lane] = pair;
-            }
-        }
-        unit
-    }
-}
-
-struct PackPanel<'a, W> {
+struct PackPanel<'a, W: Step> {
     rows: &'a [f32],
     inputs: usize,
     panel: &'a mut [W],
     scales: &'a mut [f32; LANES],
-    scratch: &'a mut [Pair],
+    scratch: &'a mut [W::Input],
 }
 
-impl<W: Pack> Kernel for PackPanel<'_, W> {
+impl<W: Format> Kernel for PackPanel<'_, W> {
     type Output = ();
 
     #[inline(always)]
@@ -145,11 +86,11 @@ impl<W: Pack> Kernel for PackPanel<'_, W> {
     }
 }
 
-fn pack<W: Pack>(isa: Isa, weights: &Weights, outputs: usize, affine: &mut [Affine]) -> Result<Pages<W>> {
-    let inputs = weights.columns;
-    let mut pages = Pages::new(affine.len() * W::steps(inputs))?;
-    let panels = pages.par_chunks_mut(W::steps(inputs)).zip(affine).enumerate();
-    let buffers = || (Vec::new(), vec![[0; 2]; pairs(inputs)]);
+fn pack<W: Format>(isa: Isa, weights: &Weights, outputs: usize, affine: &mut [Affine]) -> Result<Pages<W>> {
+    let (inputs, steps) = (weights.columns, weights.columns.div_ceil(W::VALUES));
+    let mut pages = Pages::new(affine.len() * steps)?;
+    let panels = pages.par_chunks_mut(steps).zip(affine).enumerate();
+    let buffers = || (Vec::new(), vec![bytemuck::Zeroable::zeroed(); steps]);
     panels.with_min_len(8).try_for_each_init(
         buffers,
         |(rows, scratch), (index, (panel, affine))| -> Result<()> {
@@ -186,21 +127,18 @@ impl Matrix {
     /// Unpacks one row, so that tied embeddings need no second copy.
     pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.outputs, "token {row} is outside the vocabulary");
-        let (panel, lane) = (row / LANES, row % LANES);
-        let scale = self.affine[panel].scale[lane];
-        let first_pair = panel * pairs(self.inputs);
-        for (i, out) in out.iter_mut().enumerate() {
-            let pair = first_pair + i / 2;
-            *out = scale
-                * match &self.panels {
-                    Panels::Floats(steps) => steps[panel * self.inputs + i][lane],
-                    Panels::Words(steps) => f32::from(steps[pair].0.0[lane][i % 2]),
-                    Panels::Bytes(steps) => {
-                        let Int(step) = &steps[pair / Bytes::PAIRS];
-                        f32::from(step.values[pair % Bytes::PAIRS][lane][i % 2])
-                            * f32::from(step.scales[lane])
-                    }
-                };
+        let scale = self.affine[row / LANES].scale[row % LANES];
+        match &self.panels {
+            Panels::Floats(panels) => unpack(panels, row, scale, out),
+            Panels::Words(panels) => unpack(panels, row, scale, out),
+            Panels::Bytes(panels) => unpack(panels, row, scale, out),
         }
+    }
+}
+
+fn unpack<W: Format>(panels: &[W], row: usize, scale: f32, out: &mut [f32]) {
+    let panel = &panels[row / LANES * out.len().div_ceil(W::VALUES)..];
+    for (i, out) in out.iter_mut().enumerate() {
+        *out = scale * panel[i / W::VALUES].unpack(row % LANES, i % W::VALUES);
     }
 }

@@ -12,26 +12,32 @@ pub const LANES: usize = 16;
 
 /// Two neighbouring 16-bit values of a row, which one instruction multiplies and adds.
 pub type Pair = [i16; 2];
+/// The same for four bytes.
+pub type Quad = [i8; 4];
 
 /// A value of this type proves that the processor has its instructions.
 pub trait Simd: Copy {
     type F32: Copy;
-    /// Sixteen `i32`s, or sixteen [`Pair`]s.
+    /// Sixteen `i32`s, [`Pair`]s or [`Quad`]s.
     type I32: Copy;
     /// Whether there are registers for sums 32 columns wide.
     const WIDE: bool;
 
     fn load(self, x: &[f32; LANES]) -> Self::F32;
     fn load_f16(self, x: &[f16; LANES]) -> Self::F32;
-    fn load_pairs(self, x: &[Pair; LANES]) -> Self::I32;
-    /// Each pair of bytes, times its lane's pair of `scales`.
-    fn load_scaled(self, x: &[[i8; 2]; LANES], scales: Self::I32) -> Self::I32;
-    /// Each value twice, as a pair.
-    fn load_twice(self, x: &[u16; LANES]) -> Self::I32;
+    fn load_ints(self, x: &[i32; LANES]) -> Self::I32;
     /// `sum + x * w`
     fn mul_add(self, sum: Self::F32, x: f32, w: Self::F32) -> Self::F32;
     /// `sum + x[0] * w[0] + x[1] * w[1]`, wrapping.
     fn mul_add_pair(self, sum: Self::I32, x: Pair, w: Self::I32) -> Self::I32;
+    /// Starts a sum of quads at `whole`, which is the sum of `halves` before they wrapped. Without
+    /// VNNI a quad's two pairs are summed apart, in 16 bits, so each of those sums must end in
+    /// range, and so must any one pair's products.
+    fn quad_start(self, whole: i32, halves: Pair) -> Self::I32;
+    /// Adds four products, of signed `x` and unsigned `w`.
+    fn mul_add_quad(self, sum: Self::I32, x: Quad, w: Self::I32) -> Self::I32;
+    /// `sum + quads * (x * w)`, for a finished sum of quads.
+    fn add_quads(self, sum: Self::F32, quads: Self::I32, x: f32, w: Self::F32) -> Self::F32;
     fn floats(self, x: Self::F32) -> [f32; LANES];
     fn ints(self, x: Self::I32) -> [i32; LANES];
 
@@ -149,25 +155,6 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn load_pairs(self, x: &[Pair; LANES]) -> Self::I32 {
-        bytemuck::cast(*x)
-    }
-
-    #[inline(always)]
-    fn load_scaled(self, x: &[[i8; 2]; LANES], scales: Self::I32) -> Self::I32 {
-        let scales: [i16; 2 * LANES] = bytemuck::cast(scales);
-        let x = x.as_flattened();
-        bytemuck::cast::<[i16; 2 * LANES], _>(std::array::from_fn(|i| {
-            i16::from(x[i]).wrapping_mul(scales[i])
-        }))
-    }
-
-    #[inline(always)]
-    fn load_twice(self, x: &[u16; LANES]) -> Self::I32 {
-        bytemuck::cast(x.map(|value| [value; 2]))
-    }
-
-    #[inline(always)]
     fn mul_add(self, sum: Self::F32, x: f32, w: Self::F32) -> Self::F32 {
         std::array::from_fn(|i| self.fma(x, w[i], sum[i]))
     }
@@ -177,6 +164,27 @@ impl Simd for Portable {
         let w: [Pair; LANES] = bytemuck::cast(w);
         let product = |i: usize, half: usize| i32::from(x[half]) * i32::from(w[i][half]);
         std::array::from_fn(|i| sum[i].wrapping_add(product(i, 0).wrapping_add(product(i, 1))))
+    }
+
+    #[inline(always)]
+    fn load_ints(self, x: &[i32; LANES]) -> Self::I32 {
+        *x
+    }
+
+    #[inline(always)]
+    fn quad_start(self, whole: i32, _: Pair) -> Self::I32 {
+        [whole; LANES]
+    }
+
+    #[inline(always)]
+    fn mul_add_quad(self, sum: Self::I32, x: Quad, w: Self::I32) -> Self::I32 {
+        let product = |i: usize, byte: usize| i32::from(x[byte]) * i32::from(w[i].to_ne_bytes()[byte]);
+        std::array::from_fn(|i| sum[i] + product(i, 0) + product(i, 1) + product(i, 2) + product(i, 3))
+    }
+
+    #[inline(always)]
+    fn add_quads(self, sum: Self::F32, quads: Self::I32, x: f32, w: Self::F32) -> Self::F32 {
+        std::array::from_fn(|i| self.fma(quads[i] as f32, x * w[i], sum[i]))
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::f16;
 
-use super::simd::{Kernel, LANES, Pair, Simd};
+use super::simd::{Kernel, LANES, Pair, Quad, Simd};
 
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn run_avx2<K: Kernel>(kernel: K) -> K::Output {
@@ -24,6 +24,16 @@ pub fn run_avx512<K: Kernel>(kernel: K) -> K::Output {
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 pub fn run_avx512_vnni<K: Kernel>(kernel: K) -> K::Output {
     kernel.run(Avx512::<true>(()))
+}
+
+/// Hides how a sum was made. The compiler would regroup an unrolled run of additions into a tree,
+/// whose terms do not fit in the registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settled(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 #[derive(Clone, Copy)]
@@ -46,34 +56,6 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn load_pairs(self, x: &[Pair; LANES]) -> Self::I32 {
-        cast(*x)
-    }
-
-    #[inline(always)]
-    fn load_scaled(self, x: &[[i8; 2]; LANES], scales: Self::I32) -> Self::I32 {
-        let [low, high] = cast(*x);
-        unsafe {
-            [
-                _mm256_mullo_epi16(_mm256_cvtepi8_epi16(low), scales[0]),
-                _mm256_mullo_epi16(_mm256_cvtepi8_epi16(high), scales[1]),
-            ]
-        }
-    }
-
-    #[inline(always)]
-    fn load_twice(self, x: &[u16; LANES]) -> Self::I32 {
-        let [low, high] = cast(*x);
-        unsafe {
-            let (low, high) = (_mm256_cvtepu16_epi32(low), _mm256_cvtepu16_epi32(high));
-            [
-                _mm256_or_si256(low, _mm256_slli_epi32::<16>(low)),
-                _mm256_or_si256(high, _mm256_slli_epi32::<16>(high)),
-            ]
-        }
-    }
-
-    #[inline(always)]
     fn mul_add(self, sum: Self::F32, x: f32, w: Self::F32) -> Self::F32 {
         unsafe {
             let x = _mm256_set1_ps(x);
@@ -90,6 +72,38 @@ impl Simd for Avx2 {
                 _mm256_add_epi32(sum[1], _mm256_madd_epi16(x, w[1])),
             ]
         }
+    }
+
+    #[inline(always)]
+    fn load_ints(self, x: &[i32; LANES]) -> Self::I32 {
+        cast(*x)
+    }
+
+    #[inline(always)]
+    fn quad_start(self, _: i32, halves: Pair) -> Self::I32 {
+        unsafe { [_mm256_set1_epi32(cast(halves)); 2] }
+    }
+
+    #[inline(always)]
+    fn mul_add_quad(self, sum: Self::I32, x: Quad, w: Self::I32) -> Self::I32 {
+        unsafe {
+            let x = _mm256_set1_epi32(cast(x));
+            [
+                settled(_mm256_add_epi16(sum[0], _mm256_maddubs_epi16(w[0], x))),
+                settled(_mm256_add_epi16(sum[1], _mm256_maddubs_epi16(w[1], x))),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn add_quads(self, mut sum: Self::F32, quads: Self::I32, x: f32, w: Self::F32) -> Self::F32 {
+        for half in 0..2 {
+            unsafe {
+                let whole = _mm256_cvtepi32_ps(_mm256_madd_epi16(quads[half], _mm256_set1_epi16(1)));
+                sum[half] = _mm256_fmadd_ps(whole, _mm256_mul_ps(_mm256_set1_ps(x), w[half]), sum[half]);
+            }
+        }
+        sum
     }
 
     #[inline(always)]
@@ -127,24 +141,6 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn load_pairs(self, x: &[Pair; LANES]) -> Self::I32 {
-        cast(*x)
-    }
-
-    #[inline(always)]
-    fn load_scaled(self, x: &[[i8; 2]; LANES], scales: Self::I32) -> Self::I32 {
-        unsafe { _mm512_mullo_epi16(_mm512_cvtepi8_epi16(cast(*x)), scales) }
-    }
-
-    #[inline(always)]
-    fn load_twice(self, x: &[u16; LANES]) -> Self::I32 {
-        unsafe {
-            let x = _mm512_cvtepu16_epi32(cast(*x));
-            _mm512_or_si512(x, _mm512_slli_epi32::<16>(x))
-        }
-    }
-
-    #[inline(always)]
     fn mul_add(self, sum: Self::F32, x: f32, w: Self::F32) -> Self::F32 {
         unsafe { _mm512_fmadd_ps(_mm512_set1_ps(x), w, sum) }
     }
@@ -154,6 +150,36 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         unsafe {
             let x = _mm512_set1_epi32(cast(x));
             if VNNI { _mm512_dpwssd_epi32(sum, x, w) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(x, w)) }
+        }
+    }
+
+    #[inline(always)]
+    fn load_ints(self, x: &[i32; LANES]) -> Self::I32 {
+        cast(*x)
+    }
+
+    #[inline(always)]
+    fn quad_start(self, whole: i32, halves: Pair) -> Self::I32 {
+        unsafe { _mm512_set1_epi32(if VNNI { whole } else { cast(halves) }) }
+    }
+
+    #[inline(always)]
+    fn mul_add_quad(self, sum: Self::I32, x: Quad, w: Self::I32) -> Self::I32 {
+        unsafe {
+            let x = _mm512_set1_epi32(cast(x));
+            if VNNI {
+                _mm512_dpbusd_epi32(sum, w, x)
+            } else {
+                _mm512_add_epi16(sum, _mm512_maddubs_epi16(w, x))
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add_quads(self, sum: Self::F32, quads: Self::I32, x: f32, w: Self::F32) -> Self::F32 {
+        unsafe {
+            let whole = if VNNI { quads } else { _mm512_madd_epi16(quads, _mm512_set1_epi16(1)) };
+            _mm512_fmadd_ps(_mm512_cvtepi32_ps(whole), _mm512_mul_ps(_mm512_set1_ps(x), w), sum)
         }
     }
 
