@@ -4,17 +4,28 @@ use std::sync::Arc;
 
 use crate::{Edit, EditKey, HeadStats, Mode, Profile, Settings};
 
-/// Past this attempt a greedy retry's edit is strong enough to wreck the text.
+/// A greedy request's last attempt in mode `edit`, which is made at twice η.
 const GREEDY_ATTEMPTS: usize = 4;
+
+/// How to make one attempt. With the text before it, this decides every token, so an attempt may be
+/// made before it is asked for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    /// Counted from 0.
+    pub attempt: usize,
+    pub edit: Option<Edit>,
+    /// Replaces a greedy request's, where the attempt must sample.
+    pub temperature: Option<f32>,
+}
 
 /// What the caller must run after a token.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Next {
     /// The pass goes on.
     Continue,
-    /// Roll back to the chunk's start and write it again, under [`Guard::edit`].
-    Retry,
-    /// Roll back and feed the best attempt's tokens with no edit, then discard those rows.
+    /// Write the chunk again from its start.
+    Retry(Plan),
+    /// Feed the best attempt's tokens from the chunk's start with no edit, then discard those rows.
     Reread,
     /// Keep the best attempt. The guard is ready for the next chunk.
     Accept(Verdict),
@@ -33,7 +44,8 @@ pub struct Verdict {
 
 struct Attempt {
     raw_score: f32,
-    tokens: usize,
+    tokens: Vec<u32>,
+    edited: bool,
     /// Whether the detector that scored it was fitted on attention like the attempt's.
     honest: bool,
 }
@@ -45,141 +57,120 @@ pub struct Guard {
     greedy: bool,
     attempts: Vec<Attempt>,
     rereading: bool,
-    edit: Option<(EditKey, Edit)>,
+    /// The current pass's tokens, and the sums of their lookback ratios.
+    tokens: Vec<u32>,
     lookback_sums: Vec<f32>,
-    tokens: usize,
 }
 
 impl Guard {
     pub fn new(profile: Arc<Profile>, settings: Settings, greedy: bool) -> Self {
         let lookback_sums = vec![0.0; profile.detector.weights.len()];
-        let mut guard = Self {
+        Self {
             profile,
             settings,
             greedy,
             attempts: Vec::new(),
             rereading: false,
-            edit: None,
+            tokens: Vec::new(),
             lookback_sums,
-            tokens: 0,
-        };
-        guard.restart();
-        guard
+        }
     }
 
     /// Forgets the chunk in progress.
     pub fn restart(&mut self) {
         self.attempts.clear();
-        self.begin_pass(false);
+        self.rereading = false;
+        self.tokens.clear();
+        self.lookback_sums.fill(0.0);
     }
 
-    /// The edit that the current pass runs under.
-    pub fn edit(&self) -> Option<&Edit> {
-        self.edit.as_ref().map(|(_, edit)| edit)
+    /// How `attempt` is made. Until the first is scored, a later one's plan is a forecast.
+    pub fn plan(&self, attempt: usize) -> Plan {
+        let temperature = (self.greedy && self.samples(attempt)).then_some(self.profile.retry_temperature);
+        Plan { attempt, edit: self.edit(attempt).map(|(_, edit)| edit), temperature }
     }
 
-    /// The current attempt, counted from 0.
-    pub fn attempt(&self) -> usize {
-        self.attempts.len()
+    /// Whether `attempt` is drawn at random.
+    pub fn samples(&self, attempt: usize) -> bool {
+        !self.greedy
+            || self.settings.mode == Mode::Resample
+            || (self.settings.mode == Mode::Steer && attempt > 0)
     }
 
-    pub fn is_rereading(&self) -> bool {
-        self.rereading
+    /// The most attempts that a chunk can take.
+    pub fn max_attempts(&self) -> usize {
+        match self.settings.mode {
+            Mode::Off | Mode::Detect => 1,
+            Mode::Edit if self.greedy => self.settings.max_attempts.min(GREEDY_ATTEMPTS),
+            Mode::Edit | Mode::Steer | Mode::Resample => self.settings.max_attempts,
+        }
     }
 
-    /// The temperature to use in place of a greedy request's, if the current attempt must sample.
-    pub fn retry_temperature(&self) -> Option<f32> {
-        let must_sample = match self.settings.mode {
-            Mode::Resample => true,
-            Mode::Steer => self.attempt() > 0,
-            Mode::Off | Mode::Detect | Mode::Edit => false,
-        };
-        (self.greedy && must_sample).then_some(self.profile.retry_temperature)
-    }
-
-    /// The most tokens that the current pass can still take.
-    pub fn remaining(&self) -> usize {
-        let len = if self.rereading { self.attempts[self.best()].tokens } else { self.settings.chunk_size };
-        len - self.tokens
+    /// The score under which an attempt is followed by another. No score reaches infinity.
+    pub fn retry_below(&self) -> f32 {
+        if self.settings.mode == Mode::Resample { f32::INFINITY } else { self.settings.lambda }
     }
 
     /// Index of the finished attempt with the highest raw score; the earlier wins a tie.
     pub fn best(&self) -> usize {
-        let better = |best: usize, i: usize| {
-            if self.attempts[i].raw_score > self.attempts[best].raw_score { i } else { best }
-        };
-        (0..self.attempts.len()).fold(0, better)
+        let score = |index: usize| self.attempts[index].raw_score;
+        (0..self.attempts.len()).fold(0, |best, index| if score(index) > score(best) { index } else { best })
     }
 
-    /// Takes the statistics of the query that predicted a token. `last` says that the answer ends there.
-    pub fn observe(&mut self, stats: &[HeadStats], last: bool) -> Next {
-        for (sum, head) in self.lookback_sums.iter_mut().zip(stats) {
-            *sum += head.lookback;
-        }
-        self.tokens += 1;
-        if !last && self.remaining() > 0 {
+    /// Takes a token, and the statistics of the query that predicted it. `last` says that the answer ends there.
+    pub fn observe(&mut self, token: u32, stats: &[HeadStats], last: bool) -> Next {
+        self.lookback_sums.iter_mut().zip(stats).for_each(|(sum, head)| *sum += head.lookback);
+        self.tokens.push(token);
+        let len =
+            if self.rereading { self.attempts[self.best()].tokens.len() } else { self.settings.chunk_size };
+        if !last && self.tokens.len() < len {
             return Next::Continue;
         }
-        let fitted = self.edit.as_ref().and_then(|(key, _)| self.profile.detector_under(*key));
-        let features = self.lookback_sums.iter().map(|sum| sum / self.tokens as f32);
+
+        let tokens = std::mem::take(&mut self.tokens);
+        let key = self.edit(self.attempts.len()).filter(|_| !self.rereading).map(|(key, _)| key);
+        let fitted = key.and_then(|key| self.profile.detector_under(key));
+        let features = self.lookback_sums.iter_mut().map(|sum| std::mem::take(sum) / tokens.len() as f32);
         let raw_score = fitted.unwrap_or(&self.profile.detector).score(features);
         if self.rereading {
             return self.accept(raw_score);
         }
-        let honest = self.edit.is_none() || fitted.is_some();
-        self.attempts.push(Attempt { raw_score, tokens: self.tokens, honest });
-        if self.wants_retry(raw_score) {
-            self.begin_pass(false);
-            return Next::Retry;
-        }
-        let best = &self.attempts[self.best()];
-        if best.honest {
-            return self.accept(best.raw_score);
-        }
-        self.begin_pass(true);
-        Next::Reread
-    }
-
-    /// Ends a re-read that would only repeat the first attempt: that one was unedited, and wrote
-    /// the very tokens that are kept. Returns `None` if the first attempt was edited.
-    pub fn reread_as_first(&mut self) -> Option<Verdict> {
-        (self.settings.mode == Mode::Edit).then(|| self.verdict(self.attempts[0].raw_score))
-    }
-
-    fn wants_retry(&self, score: f32) -> bool {
-        let Settings { mode, lambda, max_attempts, .. } = self.settings;
-        let made = self.attempts.len();
-        made < max_attempts
-            && match mode {
-                Mode::Off | Mode::Detect => false,
-                Mode::Edit => score < lambda && !(self.greedy && made >= GREEDY_ATTEMPTS),
-                Mode::Steer => score < lambda,
-                Mode::Resample => true,
-            }
-    }
-
-    fn begin_pass(&mut self, rereading: bool) {
-        self.rereading = rereading;
-        self.lookback_sums.fill(0.0);
-        self.tokens = 0;
-        let eta = self.settings.eta;
-        let strength_and_score = match (self.settings.mode, self.attempts.first()) {
-            _ if rereading => None,
-            (Mode::Steer, _) => Some((eta, 0.5)),
-            (Mode::Edit, Some(first)) => Some((eta * (self.attempt() + 1) as f32 / 2.0, first.raw_score)),
-            _ => None,
-        };
-        self.edit = strength_and_score.and_then(|(strength, score)| {
-            let key = self.settings.edit_key(strength);
-            Some((key, self.profile.edit(key, score)?))
+        self.attempts.push(Attempt {
+            raw_score,
+            tokens,
+            edited: key.is_some(),
+            honest: key.is_none() || fitted.is_some(),
         });
+        if raw_score < self.retry_below() && self.attempts.len() < self.max_attempts() {
+            return Next::Retry(self.plan(self.attempts.len()));
+        }
+
+        let best = &self.attempts[self.best()];
+        // An unedited attempt with the same tokens has already been the re-read.
+        let plain_twin = || self.attempts.iter().find(|other| !other.edited && other.tokens == best.tokens);
+        match if best.honest { Some(best) } else { plain_twin() } {
+            Some(scored) => self.accept(scored.raw_score),
+            None => {
+                self.rereading = true;
+                Next::Reread
+            }
+        }
+    }
+
+    fn edit(&self, attempt: usize) -> Option<(EditKey, Edit)> {
+        let Settings { mode, eta, .. } = self.settings;
+        let (strength, score) = match mode {
+            Mode::Steer => (eta, 0.5),
+            Mode::Edit if attempt > 0 => {
+                (eta * (attempt + 1) as f32 / 2.0, self.attempts.first().map_or(0.5, |first| first.raw_score))
+            }
+            _ => return None,
+        };
+        let key = self.settings.edit_key(strength);
+        Some((key, self.profile.edit(key, score)?))
     }
 
     fn accept(&mut self, score: f32) -> Next {
-        Next::Accept(self.verdict(score))
-    }
-
-    fn verdict(&mut self, score: f32) -> Verdict {
         let verdict = Verdict {
             score,
             flagged: score < self.settings.flag_below,
@@ -187,6 +178,6 @@ impl Guard {
             kept: self.best(),
         };
         self.restart();
-        verdict
+        Next::Accept(verdict)
     }
 }

@@ -12,7 +12,7 @@ mod settings;
 
 pub use attention::{Edit, HeadEdit, HeadStats};
 pub use detector::Detector;
-pub use guard::{Guard, Next, Verdict};
+pub use guard::{Guard, Next, Plan, Verdict};
 pub use lens::Lens;
 pub use profile::{EditedDetector, Fingerprint, ModelId, Profile, ProfileError};
 pub use settings::{EditKey, Mode, OnFlag, Overrides, Prior, SettingError, Settings};

@@ -52,9 +52,9 @@ impl Blocks {
         self.capacity - self.in_use()
     }
 
-    /// Another table with the same rows.
-    pub fn fork(&mut self, table: &Table) -> Table {
-        self.hold(table.0.clone())
+    /// Another table with the same first `rows`.
+    pub fn fork(&mut self, table: &Table, rows: usize) -> Table {
+        self.hold(table.0[..rows.div_ceil(BLOCK_SIZE)].to_vec())
     }
 
     /// A table with the longest cached start of `tokens`, and that start's length.

@@ -32,9 +32,9 @@ pub fn from_context(tokens: &[u32]) -> Vec<Guess> {
     following.zip(len..).map(|(&token, len)| (token, HIT_RATES[len.min(HIT_RATES.len()) - 1])).collect()
 }
 
-/// The rest of a rejected attempt, for a retry that has matched it so far.
-pub fn from_attempt(rest: impl Iterator<Item = u32>, greedy: bool) -> Vec<Guess> {
-    rest.map(|token| (token, if greedy { GREEDY_REPEAT_RATE } else { SAMPLED_REPEAT_RATE })).collect()
+/// The rest of another attempt, for one that has matched it so far.
+pub fn from_attempt(rest: &[u32], greedy: bool) -> Vec<Guess> {
+    rest.iter().map(|&token| (token, if greedy { GREEDY_REPEAT_RATE } else { SAMPLED_REPEAT_RATE })).collect()
 }
 
 #[cfg(test)]

@@ -6,8 +6,8 @@ use game_core::{Mode, Profile, SettingError, Settings};
 use game_kernels::BLOCK_SIZE;
 use tokio::sync::{Semaphore, watch};
 
+use crate::choice::Choice;
 use crate::job::Job;
-use crate::sequence::Sequence;
 use crate::text::Frontend;
 use crate::{Error, Event, Options, Request, StartError, Stats};
 
@@ -23,7 +23,7 @@ pub(crate) struct Inner {
     pub short_rope_len: Option<usize>,
     pub blocks: usize,
     pub queue: Arc<Semaphore>,
-    pub sequence_tx: mpsc::Sender<Vec<Sequence>>,
+    pub choice_tx: mpsc::Sender<Vec<Choice>>,
     pub stats: Arc<Mutex<Stats>>,
     /// Closes when the model's thread ends.
     pub alive_rx: watch::Receiver<()>,
@@ -84,15 +84,16 @@ impl Engine {
             request,
             guard,
             seed,
+            short_rope_len: self.0.short_rope_len,
             frontend: frontend.clone(),
             event_tx,
             _place_in_queue: place_in_queue,
         });
-        let sequence = |choice| {
-            let (prompt, max_tokens) = &prompts[choice / n];
-            Sequence::new(job.clone(), Arc::clone(prompt), choice, *max_tokens, self.0.short_rope_len)
+        let choice = |index| {
+            let (prompt, max_tokens) = &prompts[index / n];
+            Choice { job: job.clone(), prompt: Arc::clone(prompt), index, max_tokens: *max_tokens }
         };
-        self.0.sequence_tx.send((0..choices).map(sequence).collect()).map_err(|_| Error::Stopped)?;
+        self.0.choice_tx.send((0..choices).map(choice).collect()).map_err(|_| Error::Stopped)?;
         Ok(generation)
     }
 

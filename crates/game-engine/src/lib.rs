@@ -15,6 +15,7 @@
 //! ```
 
 mod blocks;
+mod choice;
 mod draft;
 mod engine;
 mod error;
@@ -22,6 +23,7 @@ mod event;
 mod job;
 mod load;
 mod pace;
+mod pass;
 mod prefix;
 pub mod profiles;
 mod request;

@@ -131,7 +131,7 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
         options.max_running,
         options.draft,
     );
-    let (sequence_tx, sequence_rx) = mpsc::channel();
+    let (choice_tx, choice_rx) = mpsc::channel();
     let (alive_tx, alive_rx) = watch::channel(());
     let stats = Arc::new(Mutex::new(Stats::default()));
     let engine = Engine(Arc::new(Inner {
@@ -144,7 +144,7 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
         queue: Arc::new(Semaphore::new(
             options.max_running.saturating_add(options.max_queue).min(Semaphore::MAX_PERMITS),
         )),
-        sequence_tx,
+        choice_tx,
         stats: stats.clone(),
         alive_rx,
     }));
@@ -152,7 +152,7 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
     // The pool lasts until it returns.
     pool.spawn(move || {
         let _alive_tx = alive_tx;
-        scheduler.run(sequence_rx, &stats);
+        scheduler.run(choice_rx, &stats);
     });
     Ok(engine)
 }

@@ -1,6 +1,6 @@
 //! Continuous batching. A step is three calls: plan, run, advance.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Mutex, mpsc};
 use std::time::Instant;
@@ -10,9 +10,13 @@ use game_model::Model;
 
 use crate::Error;
 use crate::blocks::Blocks;
+use crate::choice::Choice;
 use crate::pace::Pace;
 use crate::prefix::common_len;
-use crate::sequence::{Sequence, Shared};
+use crate::sequence::{Extra, Sequence};
+
+/// A speculative row must raise a step's rate by this factor, or it only makes the step longer.
+const MIN_GAIN: f32 = 1.003;
 
 /// The engine's load now, and its totals since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -25,20 +29,30 @@ pub struct Stats {
     /// Tokens run through the model, for any reason.
     pub rows: u64,
     pub preemptions: u64,
-    pub draft_tokens: u64,
-    pub draft_hits: u64,
+    /// Rows that ran for nothing: wrong guesses, and what followed them.
+    pub wasted_rows: u64,
 }
 
 /// What one running sequence gets in the next step.
 #[derive(Default)]
 struct Share {
+    /// How many of its pending rows.
     rows: usize,
-    draft: Vec<u32>,
+    /// Speculative rows, by pass.
+    extras: BTreeMap<usize, Vec<u32>>,
+}
+
+/// Where one pass's rows are in the batch.
+struct Scheduled {
+    sequence: usize,
+    pass: usize,
+    rows: Range<usize>,
 }
 
 pub struct Scheduler {
     model: Box<dyn Model>,
-    shared: Shared,
+    blocks: Blocks,
+    stats: Stats,
     pace: Pace,
     max_running: usize,
     draft: bool,
@@ -50,10 +64,10 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(model: Box<dyn Model>, blocks: Blocks, pace: Pace, max_running: usize, draft: bool) -> Self {
-        let shared = Shared { blocks, stats: Stats::default() };
         Self {
             model,
-            shared,
+            blocks,
+            stats: Stats::default(),
             pace,
             max_running,
             draft,
@@ -64,20 +78,20 @@ impl Scheduler {
     }
 
     /// Runs until every sender is gone and no work is left.
-    pub fn run(mut self, sequence_rx: mpsc::Receiver<Vec<Sequence>>, stats: &Mutex<Stats>) {
+    pub fn run(mut self, choice_rx: mpsc::Receiver<Vec<Choice>>, stats: &Mutex<Stats>) {
         loop {
-            self.waiting.extend(sequence_rx.try_iter().flatten());
+            self.waiting.extend(choice_rx.try_iter().flatten().map(Sequence::new));
             self.retire();
             let (running, waiting) = (self.running.len(), self.waiting.len());
             *stats.lock().expect("no holder panics") =
-                Stats { running, waiting, blocks_in_use: self.shared.blocks.in_use(), ..self.shared.stats };
+                Stats { running, waiting, blocks_in_use: self.blocks.in_use(), ..self.stats };
             if running + waiting > 0 {
                 self.step();
                 continue;
             }
-            assert_eq!(self.shared.blocks.in_use(), 0, "blocks have leaked");
-            let Ok(sequences) = sequence_rx.recv() else { return };
-            self.waiting.extend(sequences);
+            assert_eq!(self.blocks.in_use(), 0, "blocks have leaked");
+            let Ok(choices) = choice_rx.recv() else { return };
+            self.waiting.extend(choices.into_iter().map(Sequence::new));
         }
     }
 
@@ -85,13 +99,13 @@ impl Scheduler {
     fn retire(&mut self) {
         self.waiting.retain(|sequence| !sequence.is_done());
         for mut sequence in self.running.extract_if(.., |sequence| sequence.is_done()) {
-            sequence.evict(&mut self.shared.blocks);
+            sequence.evict(&mut self.blocks);
         }
     }
 
     fn step(&mut self) {
         let shares = self.plan();
-        let scheduled = self.fill_batch(&shares);
+        let scheduled = self.fill_batch(shares);
         let rows = self.batch.rows();
         if rows.is_empty() {
             return;
@@ -105,21 +119,23 @@ impl Scheduler {
             .sum();
         self.pace.record(work, started.elapsed());
         tracing::trace!(rows = rows.len(), work, elapsed = ?started.elapsed(), "step");
-        self.shared.stats.steps += 1;
-        self.shared.stats.rows += rows.len() as u64;
+        self.stats.steps += 1;
+        self.stats.rows += rows.len() as u64;
 
         let mut picked = match result {
             Ok(picked) => picked,
             Err(error) => {
                 return scheduled
-                    .into_iter()
-                    .for_each(|(index, _)| self.running[index].fail(Error::Failed(error.to_string())));
+                    .iter()
+                    .for_each(|part| self.running[part.sequence].fail(Error::Failed(error.to_string())));
             }
         };
-        for (index, range) in scheduled {
+        // Backwards, so that each sequence's early passes come before its active one.
+        for Scheduled { sequence, pass, rows: range } in scheduled.into_iter().rev() {
             let stats = |row: usize| if rows[row].stats { self.model.stats(row) } else { &[] };
-            self.running[index]
-                .advance(range.map(|row| (&rows[row], picked[row].take(), stats(row))), &mut self.shared);
+            let results = range.clone().map(|row| (&rows[row], picked[row].take(), stats(row)));
+            let taken = self.running[sequence].advance(pass, results, &mut self.blocks);
+            self.stats.wasted_rows += (range.len() - taken) as u64;
         }
     }
 
@@ -129,7 +145,7 @@ impl Scheduler {
         let mut work = 0.0;
         for sequence in &self.running {
             let pending = if sequence.is_prefilling() { 0..0 } else { sequence.pending() };
-            shares.push(Share { rows: pending.len(), draft: Vec::new() });
+            shares.push(Share { rows: pending.len(), extras: BTreeMap::new() });
             work +=
                 pending.map(|position| self.pace.work(position, sequence.picks_at(position))).sum::<f32>();
         }
@@ -149,7 +165,7 @@ impl Scheduler {
             index += 1;
         }
         if self.draft {
-            self.add_drafts(&mut shares, work);
+            self.speculate(&mut shares, work);
         }
         shares
     }
@@ -160,7 +176,7 @@ impl Scheduler {
             return false;
         }
         let Some(mut next) = self.waiting.pop_front() else { return false };
-        let blocks = &mut self.shared.blocks;
+        let blocks = &mut self.blocks;
         next.admit(blocks);
 
         // One spare block each, so that a newcomer is not preempted at once.
@@ -183,48 +199,53 @@ impl Scheduler {
         false
     }
 
-    /// Adds the likeliest guesses for as long as they raise the step's expected tokens per second.
+    /// Adds the likeliest extra rows for as long as they raise the step's useful work per second.
     /// In a step that is already compute-bound, none does.
-    fn add_drafts(&self, shares: &mut [Share], mut work: f32) {
-        let mut guesses = Vec::new();
+    fn speculate(&self, shares: &mut [Share], mut work: f32) {
+        let mut extras = Vec::new();
         for (index, sequence) in self.running.iter().enumerate() {
             let cost = self.pace.work(sequence.pending().end, true);
             if shares[index].rows == sequence.pending().len() {
-                guesses.extend(
-                    sequence.guesses().into_iter().map(|(token, chance)| (chance, cost, index, token)),
-                );
+                extras.extend(sequence.extras().into_iter().map(|extra| (index, cost, extra)));
             }
         }
-        guesses.sort_by(|a, b| b.0.total_cmp(&a.0));
+        // Stable, so that each pass's rows stay in order.
+        extras.sort_by(|a, b| b.2.chance.total_cmp(&a.2.chance));
         let mut useful = work;
-        for (chance, cost, index, token) in guesses {
-            if (useful + chance * cost) / self.pace.time(work + cost) <= useful / self.pace.time(work) {
+        for (index, cost, Extra { pass, token, chance }) in extras {
+            if (useful + chance * cost) / self.pace.time(work + cost)
+                < MIN_GAIN * useful / self.pace.time(work)
+            {
                 break;
             }
             (useful, work) = (useful + chance * cost, work + cost);
-            shares[index].draft.push(token);
+            shares[index].extras.entry(pass).or_default().push(token);
         }
     }
 
-    /// Reserves blocks and adds rows, preempting the youngest sequences where room runs out.
-    /// Returns each scheduled sequence's index and rows.
-    fn fill_batch(&mut self, shares: &[Share]) -> Vec<(usize, Range<usize>)> {
+    /// Reserves blocks and adds rows. Where room runs out, speculation goes first, then the youngest sequences.
+    fn fill_batch(&mut self, shares: Vec<Share>) -> Vec<Scheduled> {
         self.batch.clear();
         let mut scheduled = Vec::new();
-        for (index, share) in shares.iter().enumerate().filter(|(_, share)| share.rows > 0) {
-            let mut draft = share.draft.as_slice();
+        for (index, Share { rows: count, mut extras }) in
+            shares.into_iter().enumerate().filter(|(_, share)| share.rows > 0)
+        {
             while let Some(sequence) = self.running.get_mut(index) {
-                if let Some(rows) =
-                    sequence.schedule(share.rows, draft, &mut self.shared.blocks, &mut self.batch)
-                {
-                    self.shared.stats.draft_tokens += draft.len() as u64;
-                    scheduled.push((index, rows));
+                let active = sequence.active();
+                let mut schedule = |pass, count, extra: &[u32]| {
+                    let rows = sequence.schedule(pass, count, extra, &mut self.blocks, &mut self.batch)?;
+                    Some(Scheduled { sequence: index, pass, rows })
+                };
+                let speculated = !extras.is_empty();
+                if let Some(part) = schedule(active, count, &extras.remove(&active).unwrap_or_default()) {
+                    scheduled.push(part);
+                    scheduled.extend(extras.into_iter().map_while(|(pass, extra)| schedule(pass, 0, &extra)));
                     break;
                 }
-                if draft.is_empty() {
+                extras.clear();
+                if !sequence.drop_early_passes(&mut self.blocks) && !speculated {
                     self.preempt();
                 }
-                draft = &[];
             }
         }
         scheduled
@@ -233,8 +254,8 @@ impl Scheduler {
     fn preempt(&mut self) {
         let mut youngest = self.running.pop().expect("a sequence is being scheduled");
         assert!(!self.running.is_empty(), "a sequence was accepted that does not fit in the KV cache alone");
-        youngest.evict(&mut self.shared.blocks);
+        youngest.evict(&mut self.blocks);
         self.waiting.push_front(youngest);
-        self.shared.stats.preemptions += 1;
+        self.stats.preemptions += 1;
     }
 }

@@ -12,5 +12,5 @@ mod plain;
 pub use batch::{BLOCK_SIZE, Batch, BlockId, Row, Segment};
 pub use cpu::{Cpu, Isa};
 pub use ops::{Error, Geometry, Ops, Precision, Result, Rope, Weights};
-pub use pick::{Choice, Draw, Logprobs, Pick, Picked};
+pub use pick::{Draw, Logprobs, Pick, Picked, Target};
 pub use plain::Plain;

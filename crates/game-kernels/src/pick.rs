@@ -2,13 +2,13 @@
 
 #[derive(Clone, Debug)]
 pub struct Pick {
-    pub choice: Choice,
+    pub target: Target,
     /// If set, log-probabilities are returned, with this many of the likeliest tokens.
     pub logprobs: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
-pub enum Choice {
+pub enum Target {
     /// The token is known, and only its log-probability is wanted.
     Given(u32),
     Draw(Draw),

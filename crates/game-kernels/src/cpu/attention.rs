@@ -190,7 +190,10 @@ impl<T: Float> Keys<'_, T> {
                 simd,
                 &mut sums,
                 queries,
-                each(#[inline(always)] |p| self.tile(first + p).0),
+                each(
+                    #[inline(always)]
+                    |p| self.tile(first + p).0,
+                ),
                 &mut Self::prefetch(self.tile(first + 2).0),
             );
             for (r, sums) in sums.into_iter().enumerate() {

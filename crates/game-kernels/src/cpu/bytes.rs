@@ -99,7 +99,9 @@ impl Step for Bytes {
 
 #[inline(always)]
 fn runs(values: &[f32]) -> Runs {
-    bytemuck::cast(<[f32; GROUP]>::try_from(values).unwrap_or_else(|_| each(|i| values.get(i).copied().unwrap_or(0.0))))
+    bytemuck::cast(
+        <[f32; GROUP]>::try_from(values).unwrap_or_else(|_| each(|i| values.get(i).copied().unwrap_or(0.0))),
+    )
 }
 
 /// The largest of some values that are not negative, and so order as their bits do.
@@ -117,7 +119,12 @@ fn half_norm([a, b, c, d]: Runs) -> f32 {
 #[inline(always)]
 fn quantize([a, b, c, d]: Runs, scale: f32) -> [i32x8; 4] {
     let factor = f32x8::splat(scale.recip());
-    [(a * factor).fast_round_int(), (b * factor).fast_round_int(), (c * factor).fast_round_int(), (d * factor).fast_round_int()]
+    [
+        (a * factor).fast_round_int(),
+        (b * factor).fast_round_int(),
+        (c * factor).fast_round_int(),
+        (d * factor).fast_round_int(),
+    ]
 }
 
 #[inline(always)]
@@ -136,11 +143,13 @@ impl Format for Bytes {
             let runs @ [a, b, c, d] = runs(values);
             // A pair's two products saturate unless its sizes, once rounded, add to at most 128.
             let largest_pair = largest((a.abs() + b.abs()).fast_max(c.abs() + d.abs()));
-            out.scale = larger(half_norm(runs) * INPUT_NORM.recip(), larger(math::TINY, largest_pair * BYTE.recip()));
+            out.scale =
+                larger(half_norm(runs) * INPUT_NORM.recip(), larger(math::TINY, largest_pair * BYTE.recip()));
         }
         for (values, out) in row.chunks(GROUP).zip(out) {
             let ints @ [a, b, c, d] = quantize(runs(values), out.scale);
-            let halves = [(a + b).reduce_add().wrapping_mul(-OFFSET), (c + d).reduce_add().wrapping_mul(-OFFSET)];
+            let halves =
+                [(a + b).reduce_add().wrapping_mul(-OFFSET), (c + d).reduce_add().wrapping_mul(-OFFSET)];
             out.quads = bytemuck::cast(interleave(ints));
             out.start = halves[0].wrapping_add(halves[1]);
             out.half_starts = [halves[0] as i16, halves[1] as i16];

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use super::math;
 use super::memory::grown;
 use super::simd::{Isa, Kernel, Simd};
-use crate::{Choice, Draw, Logprobs, Pick, Picked};
+use crate::{Draw, Logprobs, Pick, Picked, Target};
 
 /// Tokens summed at a time while looking for the one that was drawn.
 const STRIDE: usize = 256;
@@ -33,9 +33,9 @@ impl Kernel for Picker<'_> {
         if !math::sum(logits).is_finite() {
             return Picked { token: None, logprobs: None };
         }
-        let token = match &pick.choice {
-            Choice::Given(token) => *token,
-            Choice::Draw(settings) => {
+        let token = match &pick.target {
+            Target::Given(token) => *token,
+            Target::Draw(settings) => {
                 scratch.copy_from_slice(logits);
                 draw(simd, scratch, settings)
             }

@@ -1,0 +1,198 @@
+//! What a step's results mean: tokens, the guard's decisions, and events for the client.
+
+use game_core::{HeadStats, Next, OnFlag, Plan, Verdict};
+use game_kernels::{Picked, Row};
+
+use super::Sequence;
+use crate::blocks::Blocks;
+use crate::pass::Pass;
+use crate::{Chunk, Delta, Echo, Error, Event, Finish, FinishReason, Token, Try};
+
+impl Sequence {
+    /// Takes the results of pass `index`'s rows, up to the first that no longer applies, and returns
+    /// how many it took. Early passes must come before the active one, which may end the chunk.
+    pub fn advance<'a>(
+        &mut self,
+        index: usize,
+        results: impl Iterator<Item = (&'a Row, Option<Picked>, &'a [HeadStats])>,
+        blocks: &mut Blocks,
+    ) -> usize {
+        let (was_prefilling, mut taken) = (self.is_prefilling(), 0);
+        for (row, picked, stats) in results {
+            let pass = &mut self.passes[index];
+            if self.finished || row.token != pass.tokens[pass.cached] {
+                break;
+            }
+            pass.cached += 1;
+            taken += 1;
+            match picked {
+                Some(Picked { token: None, .. }) => {
+                    self.fail(Error::Failed("the model's logits are not finite".into()))
+                }
+                picked if pass.cached < self.accepted => {
+                    let logprobs = picked.and_then(|picked| picked.logprobs);
+                    self.echo.iter_mut().zip(logprobs).for_each(|(scored, logprobs)| scored.push(logprobs));
+                }
+                picked => {
+                    if !self.take(index, picked, stats, blocks) {
+                        break;
+                    }
+                }
+            }
+        }
+        if was_prefilling {
+            self.publish(blocks);
+        }
+        taken
+    }
+
+    /// Takes a row that predicts output, and says whether the rows after it still apply.
+    fn take(
+        &mut self,
+        index: usize,
+        picked: Option<Picked>,
+        stats: &[HeadStats],
+        blocks: &mut Blocks,
+    ) -> bool {
+        self.send_echo();
+        if self.choice.max_tokens == 0 {
+            self.deliver(Pass::default(), None, Some(FinishReason::Length));
+            return false;
+        }
+        let pass = &mut self.passes[index];
+        if let Some(Picked { token: Some(token), logprobs }) = picked {
+            pass.push(&self.choice, token, logprobs);
+        }
+        if self.guard.is_none() {
+            return self.accept(0, None, blocks);
+        }
+        pass.unobserved.push_back((pass.tokens[pass.cached], stats.to_vec()));
+        if index > self.active {
+            return pass.room(&self.choice) > 0;
+        }
+
+        // The guard's next pass may have run early, in part or whole.
+        while let Some(guard) = &mut self.guard
+            && let pass = &mut self.passes[self.active]
+            && let Some((token, stats)) = pass.unobserved.pop_front()
+        {
+            match guard.observe(token, &stats, pass.finish.is_some() && pass.unobserved.is_empty()) {
+                Next::Continue => {}
+                Next::Retry(plan) => self.begin_pass(Some(plan), blocks),
+                Next::Reread => self.begin_pass(None, blocks),
+                Next::Accept(verdict) => {
+                    let at_first_try = self.active == 0;
+                    return self.keep(verdict, blocks) && at_first_try;
+                }
+            }
+        }
+        self.active == index
+    }
+
+    /// Moves on to a retry under `plan`, or with none to a re-read.
+    fn begin_pass(&mut self, plan: Option<Plan>, blocks: &mut Blocks) {
+        self.active += 1;
+        let best = self.leader().plan.attempt;
+        for loser in self.passes[..self.active].iter_mut().filter(|pass| pass.plan.attempt != best) {
+            blocks.truncate(&mut loser.table, 0);
+        }
+        let Pass { table, cached, .. } = &mut self.passes[best];
+        blocks.truncate(table, *cached);
+        if plan.is_some() && self.passes.get(self.active).map(|early| &early.plan) == plan.as_ref() {
+            return;
+        }
+        self.drop_passes(self.active, blocks);
+        let reread = plan.is_none().then(|| self.passes[best].tokens.clone());
+        self.add_pass(plan.unwrap_or_default(), blocks);
+        if let Some(tokens) = reread {
+            let pass = &mut self.passes[self.active];
+            (pass.reread_end, pass.tokens) = (Some(tokens.len() - 1), tokens);
+        }
+    }
+
+    /// Settles the chunk on the guard's verdict, and says whether the sequence goes on from its rows.
+    fn keep(&mut self, verdict: Verdict, blocks: &mut Blocks) -> bool {
+        let Verdict { score, flagged, raw_scores, kept } = verdict;
+        let attempts = &self.passes[..raw_scores.len()];
+        let tries = attempts.iter().zip(raw_scores).map(|(pass, raw_score)| Try {
+            text: pass.text.clone(),
+            raw_score,
+            kept: pass.plan.attempt == kept,
+        });
+        let job = &self.choice.job;
+        let chunk = Chunk {
+            index: self.chunks,
+            score,
+            flagged,
+            attempts: attempts.len(),
+            tries: job.request.trace.then(|| tries.collect()),
+        };
+        self.chunks += 1;
+        self.chunks_retried += usize::from(attempts.len() > 1);
+
+        let withheld =
+            flagged && job.guard.as_ref().is_some_and(|(_, settings)| settings.on_flag == OnFlag::Stop);
+        let discarded = attempts.iter().filter(|pass| withheld || pass.plan.attempt != kept);
+        self.discarded_tokens += discarded.map(|pass| pass.output.len()).sum::<usize>();
+        if withheld {
+            // The guard has forgotten which attempt led, and `evict` looks for the settled rows in the first.
+            self.passes.swap(0, kept);
+            self.deliver(Pass::default(), None, Some(FinishReason::ContentFilter));
+            return false;
+        }
+        self.accept(kept, Some(chunk), blocks)
+    }
+
+    fn accept(&mut self, index: usize, chunk: Option<Chunk>, blocks: &mut Blocks) -> bool {
+        let mut kept = self.passes.swap_remove(index);
+        self.drop_passes(0, blocks);
+        self.edits.extend(kept.plan.edit.take().map(|edit| (self.accepted - 1..kept.cached, edit)));
+        self.accepted = kept.tokens.len();
+        self.detokenizer = std::mem::take(&mut kept.detokenizer);
+        let (tokens, table) = (std::mem::take(&mut kept.tokens), std::mem::take(&mut kept.table));
+        self.begin_chunk(Pass { tokens, table, cached: kept.cached, ..Pass::default() });
+        let finish = kept.finish;
+        self.deliver(kept, chunk, finish);
+
+        // As in transformers, outgrowing LongRoPE's short factors recomputes the whole cache.
+        if !self.finished && self.needs_long_rope() != self.long_rope {
+            self.evict(blocks);
+            self.long_rope = true;
+            return false;
+        }
+        !self.finished
+    }
+
+    fn send_echo(&mut self) {
+        let (Some(scored), Some((text, offsets))) = (self.echo.take(), &self.choice.prompt.echo) else {
+            return;
+        };
+        let mut logprobs = [None].into_iter().chain(scored.into_iter().map(Some));
+        let tokens = self.choice.prompt.tokens.iter().zip(offsets).map(|(&id, &offset)| Token {
+            id,
+            offset,
+            logprob: logprobs.next().flatten(),
+        });
+        self.choice.job.send(Ok(Event::Echo(Echo {
+            choice: self.choice.index,
+            text: text.clone(),
+            tokens: tokens.collect(),
+        })));
+    }
+
+    fn deliver(&mut self, pass: Pass, chunk: Option<Chunk>, reason: Option<FinishReason>) {
+        let finish = reason.map(|reason| Finish {
+            reason,
+            cached_tokens: self.cached_tokens.unwrap_or(0),
+            discarded_tokens: self.discarded_tokens,
+        });
+        self.finished = finish.is_some();
+        self.choice.job.send(Ok(Event::Delta(Delta {
+            choice: self.choice.index,
+            text: pass.text,
+            tokens: pass.output,
+            chunk,
+            finish,
+        })));
+    }
+}
