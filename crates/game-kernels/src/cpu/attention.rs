@@ -161,7 +161,7 @@ impl<T: Float> Keys<'_, T> {
 
     #[inline(always)]
     fn prefetch(steps: &[[T; LANES]]) -> Prefetch {
-        Prefetch { address: steps.as_ptr().cast(), stride: size_of::<[T; LANES]>() }
+        Prefetch::new(steps.as_ptr(), size_of_val(steps), steps.len())
     }
 
     /// Fills one row of `scores` for each query.
@@ -220,7 +220,13 @@ impl<T: Float> Keys<'_, T> {
             let values = &self.tile(block).1[dimension..];
             let rows = each(|r| &weights[r * blocks + block][..]);
             let panels = each(|p| &values[p * BLOCK_SIZE..][..BLOCK_SIZE]);
-            dot(simd, &mut sums, rows, panels, &mut Self::prefetch(&self.tile(block + 4).1[dimension..]));
+            dot(
+                simd,
+                &mut sums,
+                rows,
+                panels,
+                &mut Self::prefetch(&self.tile(block + 4).1[dimension..][..P * BLOCK_SIZE]),
+            );
         }
         for (out, sums) in out.iter_mut().zip(sums) {
             for (out, sum) in out.iter_mut().zip(sums) {

@@ -13,8 +13,6 @@ use super::simd::{Isa, Kernel, LANES, Simd};
 
 /// Weights that stay in the second-level cache while every row passes over them.
 const GROUP_BYTES: usize = 128 << 10;
-/// How far ahead a single pass over the weights fetches them.
-const STREAM_AHEAD: usize = 2 << 10;
 /// Enough that a thread which is slow or descheduled holds up little.
 const TASKS_PER_THREAD: usize = 4;
 
@@ -140,9 +138,10 @@ impl<W: Step> Kernel for Task<'_, W> {
         let mut sums = Sums::default();
         for (first_unit, group) in self.units.clone().step_by(group_units).zip(groups) {
             // The next group is fetched evenly over all passes, so that memory and arithmetic overlap.
-            let distance = if tiles == 1 { STREAM_AHEAD } else { size_of_val(group) };
-            let stride = size_of::<W>().div_ceil(tiles * W::PREFETCHES);
-            let mut ahead = Prefetch { address: group.as_ptr().cast::<u8>().wrapping_add(distance), stride };
+            // One row reads its two panels side by side, which the processor does better unaided.
+            let bytes = if rows == 1 { 0 } else { size_of_val(group) };
+            let mut ahead =
+                Prefetch::new(group.as_ptr_range().end, bytes, tiles * group.len() * W::PREFETCHES);
             for tile in 0..tiles {
                 // Even tiles, since one of a row or two wastes most of the registers.
                 let (first, end) = (tile * rows / tiles, (tile + 1) * rows / tiles);
@@ -171,7 +170,7 @@ impl<W: Step> Task<'_, W> {
         // Opaque, or the compiler derives each row's address from the last inside the inner loop.
         let rows: [_; R] = black_box(each(|r| &self.encoded[(first + r) * self.steps..][..self.steps]));
         let panels: [_; 2] = unit.split_at(self.steps).into();
-        if S::WIDE && R > 2 {
+        if R == 1 || (S::WIDE && R > 2) {
             let mut sums = [[W::zero(simd); 2]; R];
             dot(simd, &mut sums, rows, panels, ahead);
             for r in 0..R {
