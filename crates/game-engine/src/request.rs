@@ -9,7 +9,7 @@ const MAX_CHOICES: usize = 2048;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
-#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Message {
     pub role: String,
     pub content: String,

@@ -116,3 +116,32 @@ impl serde_json::ser::Formatter for Spaced {
         out.write_all(b": ")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn render(source: &str, messages: &[Message]) -> Result<String, Error> {
+        let clock = || "2026-03-05T12:00[UTC]".parse().unwrap();
+        ChatTemplate::new(source, Map::new(), clock)?.render(messages, &Map::new())
+    }
+
+    #[test]
+    fn templates_render_as_in_transformers() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/templates.json");
+        for case in serde_json::from_str::<Vec<Value>>(&read_text(path.as_ref()).unwrap()).unwrap() {
+            let messages: Vec<Message> = serde_json::from_value(case["messages"].clone()).unwrap();
+            assert_eq!(
+                render(case["template"].as_str().unwrap(), &messages).unwrap(),
+                case["text"],
+                "{}",
+                case["name"]
+            );
+        }
+    }
+
+    #[test]
+    fn a_template_can_read_the_date() {
+        assert_eq!(render("{{ strftime_now('%d %b %Y, %B %-d') }}", &[]).unwrap(), "05 Mar 2026, March 5");
+    }
+}

@@ -16,6 +16,8 @@ pub const UNIT: usize = 2 * LANES;
 pub trait Format: Step {
     /// Values of a row in one [`Step::Input`].
     const VALUES: usize;
+    /// Steps to sum at a time, before adding to the total.
+    const RUN: usize = usize::MAX;
 
     /// Converts a row, padded with zeros, and returns its scale.
     fn encode(row: &[f32], out: &mut [Self::Input]) -> f32;
@@ -27,6 +29,8 @@ pub trait Format: Step {
 
 impl Format for [f32; LANES] {
     const VALUES: usize = 1;
+    /// One long sum of floats rounds about twice as much as a sum of short ones.
+    const RUN: usize = 96;
 
     #[inline(always)]
     fn encode(row: &[f32], out: &mut [f32]) -> f32 {

@@ -125,7 +125,7 @@ struct Task<'a, W: Step> {
 
 type Sums = [[[f32; LANES]; 2]; TILE];
 
-impl<W: Step> Kernel for Task<'_, W> {
+impl<W: Format> Kernel for Task<'_, W> {
     type Output = ();
 
     #[inline(always)]
@@ -156,7 +156,7 @@ impl<W: Step> Kernel for Task<'_, W> {
     }
 }
 
-impl<W: Step> Task<'_, W> {
+impl<W: Format> Task<'_, W> {
     /// `R` rows, from `first` on, against one unit.
     #[inline(always)]
     fn multiply<S: Simd, const R: usize>(
@@ -167,21 +167,35 @@ impl<W: Step> Task<'_, W> {
         ahead: &mut Prefetch,
         out: &mut Sums,
     ) {
-        // Opaque, or the compiler derives each row's address from the last inside the inner loop.
-        let rows: [_; R] = black_box(each(|r| &self.encoded[(first + r) * self.steps..][..self.steps]));
-        let panels: [_; 2] = unit.split_at(self.steps).into();
         if R == 1 || (S::WIDE && R > 2) {
-            let mut sums = [[W::zero(simd); 2]; R];
-            dot(simd, &mut sums, rows, panels, ahead);
+            return self.multiply_panels::<S, R, 2>(simd, first, unit, 0, ahead, out);
+        }
+        for panel in 0..2 {
+            self.multiply_panels::<S, R, 1>(simd, first, unit, panel, ahead, out);
+        }
+    }
+
+    /// The same for `P` of its panels, from `panel` on.
+    #[inline(always)]
+    fn multiply_panels<S: Simd, const R: usize, const P: usize>(
+        &self,
+        simd: S,
+        first: usize,
+        unit: &[W],
+        panel: usize,
+        ahead: &mut Prefetch,
+        out: &mut Sums,
+    ) {
+        for start in (0..self.steps).step_by(W::RUN) {
+            let len = W::RUN.min(self.steps - start);
+            // Opaque, or the compiler derives each row's address from the last inside the inner loop.
+            let rows = black_box(each(|r| &self.encoded[(first + r) * self.steps + start..][..len]));
+            let mut sums = [[W::zero(simd); P]; R];
+            dot(simd, &mut sums, rows, each(|p| &unit[(panel + p) * self.steps + start..][..len]), ahead);
             for r in 0..R {
-                out[r] = [W::floats(simd, sums[r][0]), W::floats(simd, sums[r][1])];
-            }
-        } else {
-            for (p, panel) in panels.into_iter().enumerate() {
-                let mut sums = [[W::zero(simd); 1]; R];
-                dot(simd, &mut sums, rows, [panel], ahead);
-                for r in 0..R {
-                    out[r][p] = W::floats(simd, sums[r][0]);
+                for p in 0..P {
+                    let (total, run) = (&mut out[r][panel + p], W::floats(simd, sums[r][p]));
+                    *total = if start == 0 { run } else { each(|i| total[i] + run[i]) };
                 }
             }
         }
