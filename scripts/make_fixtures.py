@@ -209,8 +209,17 @@ def chain() -> None:
             weight.zero_()
     model.model.norm.weight.fill_(1.0)
     model.lm_head.weight.zero_()
-    scripts = ["ABCDEFGHIJKLMNOPQRSTUVWXYZ<|im_end|>012345678901", "abcdefgh🌍j<|endoftext|>k<|im_end|>", "\nA"]
-    steps = {pair for text in scripts for ids in [tokenizer.encode(text)] for pair in zip(ids, ids[1:], strict=False)}
+    scripts = [
+        "ABCDEFGHIJKLMNOPQRSTUVWXYZ<|im_end|>012345678901",
+        "abcdefgh🌍j<|endoftext|>k<|im_end|>",
+        "\nA",
+    ]
+    steps = {
+        pair
+        for text in scripts
+        for ids in [tokenizer.encode(text)]
+        for pair in zip(ids, ids[1:], strict=False)
+    }
     for token, following in sorted(steps):
         model.lm_head.weight[following] += 2 * model.model.embed_tokens.weight[token]
     save("chain", model, tokenizer, torch.bfloat16)
@@ -232,7 +241,12 @@ def real_model() -> None:
 def templates() -> None:
     render = byte_tokenizer().apply_chat_template
     cases = [
-        {"name": name, "template": text, "messages": CHAT, "text": render(CHAT, chat_template=text, tokenize=False)}
+        {
+            "name": name,
+            "template": text,
+            "messages": CHAT,
+            "text": render(CHAT, chat_template=text, tokenize=False),
+        }
         for name, text in TEMPLATES.items()
     ]
     write_json(FIXTURES / "templates.json", cases)

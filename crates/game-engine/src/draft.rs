@@ -3,8 +3,8 @@
 /// More tokens than this are seldom all right.
 const MAX_DRAFT: usize = 12;
 
-/// How often the token after a match is right, by the match's length from 1 up.
-const HIT_RATES: [f32; 6] = [0.25, 0.45, 0.6, 0.7, 0.8, 0.88];
+/// How often the token after a match is right, by its length from 1 up, in SmolLM2-360M's answers and summaries.
+const HIT_RATES: [f32; 8] = [0.24, 0.46, 0.66, 0.7, 0.7, 0.76, 0.83, 0.84];
 
 /// How often a greedy retry repeats the next token of the attempt before it.
 const GREEDY_REPEAT_RATE: f32 = 0.93;
@@ -20,7 +20,7 @@ pub fn from_context(tokens: &[u32]) -> Vec<Guess> {
             .iter()
             .rev()
             .zip(tokens.iter().rev())
-            .take(4 * HIT_RATES.len())
+            .take(3 * HIT_RATES.len())
             .take_while(|(a, b)| a == b)
             .count()
     };

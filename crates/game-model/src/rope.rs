@@ -13,6 +13,7 @@ pub struct Parsed {
     pub short_len: Option<usize>,
 }
 
+const BASE: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
 const ORIGINAL: &str = "original_max_position_embeddings";
 
 pub fn parse(
@@ -21,19 +22,20 @@ pub fn parse(
     head_dim: usize,
     max_positions: usize,
 ) -> Result<Parsed, String> {
-    let key = if config.0.get("rope_scaling").is_some_and(|value| !value.is_null()) {
+    let key = if config.get::<Map<String, Value>>("rope_scaling")?.is_some_and(|scaling| !scaling.is_empty())
+    {
         "rope_scaling"
     } else {
         "rope_parameters"
     };
-    // Nested values win over top-level ones, except for the original length.
-    let mut merged = Map::new();
-    let top_level = |key: &str| config.0.get_key_value(key).map(|(key, value)| (key.clone(), value.clone()));
-    merged.extend(["rope_theta", "partial_rotary_factor"].into_iter().filter_map(top_level));
-    for key in ["rope_parameters", "rope_scaling"] {
-        merged.extend(config.get::<Map<String, Value>>(key)?.unwrap_or_default());
-    }
-    merged.extend(top_level(ORIGINAL));
+    let outer = |key: &str| config.0.get_key_value(key).map(|(key, value)| (key.clone(), value.clone()));
+    // Nested values win over top-level ones, except for the original length. `rope_scaling` replaces
+    // the scaling in `rope_parameters`, but not its base.
+    let mut merged: Map<_, _> = BASE.into_iter().filter_map(outer).collect();
+    let nested = |key| config.get::<Map<String, Value>>(key).map(Option::unwrap_or_default);
+    merged.extend(nested("rope_parameters")?.into_iter().filter(|(name, _)| BASE.contains(&name.as_str())));
+    merged.extend(nested(key)?);
+    merged.extend(outer(ORIGINAL));
     from_parameters(Fields(&merged), family, head_dim, max_positions)
         .map_err(|problem| format!("{key}: {problem}"))
 }

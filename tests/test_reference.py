@@ -1,0 +1,51 @@
+"""The default model and its built-in profile, against the method's PyTorch reference."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import FIXTURES, ROOT, Server, succeeds, user
+
+VECTORS = [json.loads(line) for line in (FIXTURES / "vectors-360m.jsonl").read_text().splitlines()]
+
+
+def test_every_vector_comes_back_in_f32():
+    def ask(vector):
+        return server.ask(**vector["request"] | {"game": vector["request"]["game"] | {"trace": True}})
+
+    with Server("--weights", "f32") as server:
+        replies = list(ThreadPoolExecutor(8).map(ask, VECTORS))
+    assert len(replies) == 24
+    for vector, reply in zip(VECTORS, replies, strict=True):
+        assert reply["usage"]["prompt_tokens"] == vector["prompt_tokens"]
+        assert reply["choices"][0]["message"]["content"] == vector["text"]
+        for chunk, expected in zip(reply["game"]["chunks"], vector["chunks"], strict=True):
+            assert (chunk["token_ids"], chunk["attempts"]) == (
+                expected["token_ids"],
+                len(expected["raw_scores"]),
+            )
+            scores = [chunk["score"], *(attempt["raw_score"] for attempt in chunk["tries"])]
+            assert scores == pytest.approx([expected["score"], *expected["raw_scores"]], abs=0.002)
+
+
+@pytest.mark.parametrize("flags", [[], ["--weights", "int8"]])
+def test_the_sdk_streams_scored_chunks(flags):
+    with Server(*flags) as server:
+        stream = server.client.chat.completions.create(
+            model="HuggingFaceTB/SmolLM2-360M-Instruct",
+            messages=user("Document: The tower at Harrow Point is 41 metres tall.\n\nHow tall is the tower?"),
+            stream=True,
+            max_tokens=40,
+            extra_body={"game": {"eta": 0.5, "lambda": 0.9, "epsilon": 1e-3, "chunk_size": 4}},
+        )
+        chunks = [chunk for frame in stream for chunk in getattr(frame, "game", {"chunks": []})["chunks"]]
+    assert "41 met" in "".join(chunk["text"] for chunk in chunks)
+    assert all(len(chunk["token_ids"]) == 4 for chunk in chunks[:-1])
+    assert all(0 < chunk["score"] < 1 for chunk in chunks)
+    assert any(chunk["attempts"] == 2 for chunk in chunks)
+
+
+def test_the_built_in_profile_is_the_imported_starter(tmp_path):
+    succeeds("profile", "import", FIXTURES / "starter-360m.json", "--out", tmp_path / "profile.json")
+    built_in = ROOT / "crates" / "game-engine" / "profiles" / "smollm2-360m-instruct.json"
+    assert (tmp_path / "profile.json").read_text() == built_in.read_text()
