@@ -36,7 +36,8 @@ def answers(output):
 
 def test_a_batch_gets_the_servers_replies(generate, qwen):
     replies = answers(succeeds(*generate, "--chunk-size", 3, "--input", "-", input=LINES))
-    question = "Answer the question based on the information in the document.\n\nDocument: The tower is tall.\n\nQuestion: What is tall?"
+    question = "Answer the question based on the information in the document.\n\n"
+    question += "Document: The tower is tall.\n\nQuestion: What is tall?"
     for reply, row in zip(replies, [*ROWS[:2], {"messages": user(question)}], strict=True):
         expected = qwen.ask(**{"max_tokens": 12} | row | {"game": {"chunk_size": 3} | row.get("game", {})})
         assert reply == (expected["choices"], expected["game"])

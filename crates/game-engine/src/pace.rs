@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use game_model::Config;
 
-/// A chunk takes several steps, so with streams running each step must be short.
-const SHARED_STEP: f32 = 0.09;
+/// Seconds per step beside running streams, so that a chunk of eight arrives within a second.
+const SHARED_STEP: f32 = 0.08;
 /// With none, a step still ends soon enough to see new requests and hang-ups.
 const LONE_STEP: f32 = 0.7;
 /// Past this, larger products are no faster.
@@ -51,7 +51,7 @@ impl Pace {
     /// How much prefill to add to a step that already has this much decoding.
     pub fn prefill_budget(&self, decoding: f32) -> f32 {
         let seconds = if decoding > 0.0 { SHARED_STEP } else { LONE_STEP };
-        let step = (seconds / self.seconds_per_row).max(3.0 * self.ridge).min(MAX_WORK);
+        let step = (seconds / self.seconds_per_row).max(2.5 * self.ridge).min(MAX_WORK);
         (step - decoding).max(step / 2.0)
     }
 

@@ -17,6 +17,8 @@ use crate::sequence::{Extra, Sequence};
 
 /// A speculative row must raise a step's rate by this factor, or it only makes the step longer.
 const MIN_GAIN: f32 = 1.003;
+/// Beside a prefill no row is free, but steps are long, so one this likely keeps a stream moving.
+const LIKELY: f32 = 0.55;
 
 /// The engine's load now, and its totals since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -139,7 +141,7 @@ impl Scheduler {
         }
     }
 
-    /// Decoding comes first, then prefill in order of arrival, then drafts if the step has room.
+    /// Decoding comes first, then speculation, then prefill in order of arrival.
     fn plan(&mut self) -> Vec<Share> {
         let mut shares = Vec::new();
         let mut work = 0.0;
@@ -149,8 +151,14 @@ impl Scheduler {
             work +=
                 pending.map(|position| self.pace.work(position, sequence.picks_at(position))).sum::<f32>();
         }
+        let may_admit = !self.waiting.is_empty() && self.running.len() < self.max_running;
+        let prefill = (may_admit || self.running.iter().any(Sequence::is_prefilling))
+            && !self.running.iter().any(Sequence::is_overdue);
+        if self.draft {
+            work = self.speculate(&mut shares, work, prefill);
+        }
 
-        let limit = work + self.pace.prefill_budget(work);
+        let limit = if prefill { work + self.pace.prefill_budget(work) } else { work };
         let mut index = 0;
         while work < limit && (index < self.running.len() || self.admit()) {
             shares.resize_with(self.running.len(), Share::default);
@@ -163,9 +171,6 @@ impl Scheduler {
                 share.rows += 1;
             }
             index += 1;
-        }
-        if self.draft {
-            self.speculate(&mut shares, work);
         }
         shares
     }
@@ -199,28 +204,27 @@ impl Scheduler {
         false
     }
 
-    /// Adds the likeliest extra rows for as long as they raise the step's useful work per second.
-    /// In a step that is already compute-bound, none does.
-    fn speculate(&self, shares: &mut [Share], mut work: f32) {
+    /// Adds the likeliest extra rows for as long as they raise the step's useful work per second,
+    /// and returns its work. In a step that is already compute-bound, none does.
+    fn speculate(&self, shares: &mut [Share], mut work: f32, prefill: bool) -> f32 {
         let mut extras = Vec::new();
         for (index, sequence) in self.running.iter().enumerate() {
             let cost = self.pace.work(sequence.pending().end, true);
-            if shares[index].rows == sequence.pending().len() {
-                extras.extend(sequence.extras().into_iter().map(|extra| (index, cost, extra)));
-            }
+            extras.extend(sequence.extras().into_iter().map(|extra| (index, cost, extra)));
         }
         // Stable, so that each pass's rows stay in order.
         extras.sort_by(|a, b| b.2.chance.total_cmp(&a.2.chance));
         let mut useful = work;
         for (index, cost, Extra { pass, token, chance }) in extras {
-            if (useful + chance * cost) / self.pace.time(work + cost)
-                < MIN_GAIN * useful / self.pace.time(work)
-            {
+            let gain = (useful + chance * cost) / useful * self.pace.time(work) / self.pace.time(work + cost);
+            let pays = if prefill { chance >= LIKELY } else { gain >= MIN_GAIN };
+            if !pays {
                 break;
             }
             (useful, work) = (useful + chance * cost, work + cost);
             shares[index].extras.entry(pass).or_default().push(token);
         }
+        work
     }
 
     /// Reserves blocks and adds rows. Where room runs out, speculation goes first, then the youngest sequences.

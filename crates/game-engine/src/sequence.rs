@@ -15,6 +15,9 @@ use crate::choice::Choice;
 use crate::pass::Pass;
 use crate::text::Detokenizer;
 
+/// Enough for a retry of eight tokens, and its re-read.
+const OVERDUE_STEPS: usize = 9;
+
 pub struct Sequence {
     choice: Choice,
     guard: Option<Guard>,
@@ -30,6 +33,8 @@ pub struct Sequence {
     passes: Vec<Pass>,
     /// The pass that the guard is waiting for. Later ones run early, on spare capacity.
     active: usize,
+    /// Steps spent on the chunk.
+    steps: usize,
 
     /// For an echo that is yet to be sent, the prompt's log-probabilities so far.
     echo: Option<Vec<Logprobs>>,
@@ -50,6 +55,7 @@ impl Sequence {
             long_rope: false,
             passes: vec![Pass::default()],
             active: 0,
+            steps: 0,
             echo: choice.prompt.echo.as_ref().map(|_| Vec::new()),
             chunks: 0,
             chunks_retried: 0,
@@ -77,6 +83,11 @@ impl Sequence {
 
     pub fn is_prefilling(&self) -> bool {
         self.pending().start + 1 < self.accepted
+    }
+
+    /// Whether retries have made the chunk late, so that prefill should wait for it, though not for long.
+    pub fn is_overdue(&self) -> bool {
+        self.steps.checked_sub(self.choice.job.chunk_size()).is_some_and(|late| late < OVERDUE_STEPS)
     }
 
     pub fn blocks_held(&self) -> usize {
@@ -140,6 +151,7 @@ impl Sequence {
         if !blocks.reserve(&mut pass.table, positions.clone(), &mut batch.copies) {
             return None;
         }
+        self.steps += usize::from(count > 0 && positions.end >= self.accepted);
         self.cached_tokens.get_or_insert(pass.cached);
         let segment = Segment {
             start: pass.cached,
@@ -190,7 +202,7 @@ impl Sequence {
             detokenizer: self.detokenizer.clone(),
             ..Pass::default()
         }];
-        self.active = 0;
+        (self.active, self.steps) = (0, 0);
     }
 
     /// The pass that is sure to hold the settled rows. Attempts that have lost give theirs up.

@@ -7,6 +7,7 @@ mod dot;
 mod math;
 mod matrix;
 mod memory;
+mod portable;
 mod product;
 mod sample;
 mod simd;

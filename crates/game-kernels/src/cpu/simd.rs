@@ -4,8 +4,8 @@
 //! vectorizes for whichever set they are inlined under.
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 
+use super::portable::Portable;
 use crate::{Error, Result};
 
 pub const LANES: usize = 16;
@@ -131,75 +131,5 @@ impl std::str::FromStr for Isa {
             let available: Vec<_> = Self::available().map(|isa| isa.to_string()).collect();
             Error::Isa(format!("this processor has {}, but not {name:?}", available.join(", ")))
         })
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Portable;
-
-impl Simd for Portable {
-    type F32 = [f32; LANES];
-    type I32 = [i32; LANES];
-    const WIDE: bool = false;
-
-    #[inline(always)]
-    fn load(self, x: &[f32; LANES]) -> Self::F32 {
-        *x
-    }
-
-    #[inline(always)]
-    fn load_f16(self, x: &[f16; LANES]) -> Self::F32 {
-        let mut out = [0.0; LANES];
-        x.convert_to_f32_slice(&mut out);
-        out
-    }
-
-    #[inline(always)]
-    fn mul_add(self, sum: Self::F32, x: f32, w: Self::F32) -> Self::F32 {
-        std::array::from_fn(|i| self.fma(x, w[i], sum[i]))
-    }
-
-    #[inline(always)]
-    fn mul_add_pair(self, sum: Self::I32, x: Pair, w: Self::I32) -> Self::I32 {
-        let w: [Pair; LANES] = bytemuck::cast(w);
-        let product = |i: usize, half: usize| i32::from(x[half]) * i32::from(w[i][half]);
-        std::array::from_fn(|i| sum[i].wrapping_add(product(i, 0).wrapping_add(product(i, 1))))
-    }
-
-    #[inline(always)]
-    fn load_ints(self, x: &[i32; LANES]) -> Self::I32 {
-        *x
-    }
-
-    #[inline(always)]
-    fn quad_start(self, whole: i32, _: Pair) -> Self::I32 {
-        [whole; LANES]
-    }
-
-    #[inline(always)]
-    fn mul_add_quad(self, sum: Self::I32, x: Quad, w: Self::I32) -> Self::I32 {
-        let product = |i: usize, byte: usize| i32::from(x[byte]) * i32::from(w[i].to_ne_bytes()[byte]);
-        std::array::from_fn(|i| sum[i] + product(i, 0) + product(i, 1) + product(i, 2) + product(i, 3))
-    }
-
-    #[inline(always)]
-    fn add_quads(self, sum: Self::F32, quads: Self::I32, x: f32, w: Self::F32) -> Self::F32 {
-        std::array::from_fn(|i| self.fma(quads[i] as f32, x * w[i], sum[i]))
-    }
-
-    #[inline(always)]
-    fn floats(self, x: Self::F32) -> [f32; LANES] {
-        x
-    }
-
-    #[inline(always)]
-    fn ints(self, x: Self::I32) -> [i32; LANES] {
-        x
-    }
-
-    #[inline(always)]
-    fn fma(self, a: f32, b: f32, c: f32) -> f32 {
-        // Without the instruction, `mul_add` is a slow library call.
-        if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c }
     }
 }
