@@ -65,6 +65,7 @@ def test_a_batch_reads_the_same_however_it_was_saved(generate, tmp_path, name, d
         ("{", "JSON object"),
         ('{"text": "x"}', '"prompt"'),
         ('{"context": "x", "Question": "y"}', 'must be spelt "question"'),
+        ('{"context": " "}', "the document is empty"),
         ('{"prompt": "x", "top_p": 2}', "top_p"),
     ],
 )

@@ -65,19 +65,20 @@ fn request(line: &str) -> anyhow::Result<(Endpoint, Map<String, Value>)> {
         None => Ok(None),
     };
     let document = text("context")?.context("a row needs \"messages\", \"prompt\" or \"context\"")?;
-    let content = about_document(&document, text("question")?.as_deref());
+    let content = about_document(&document, text("question")?.as_deref())?;
     body.extend(chat_body(&content));
     Ok((Endpoint::Chat, body))
 }
 
 /// Asks a question about a document or, with none, for its summary.
-pub fn about_document(document: &str, question: Option<&str>) -> String {
-    match question {
+pub fn about_document(document: &str, question: Option<&str>) -> anyhow::Result<String> {
+    ensure!(!document.trim().is_empty(), "the document is empty");
+    Ok(match question {
         Some(question) => format!(
             "Answer the question based on the information in the document.\n\nDocument: {document}\n\nQuestion: {question}"
         ),
         None => format!("Summarize the document in a few sentences.\n\nDocument: {document}"),
-    }
+    })
 }
 
 pub fn chat_body(content: &str) -> Map<String, Value> {

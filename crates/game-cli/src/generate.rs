@@ -131,7 +131,7 @@ fn single_row(args: &Args) -> anyhow::Result<Row> {
     };
     let text = match (&args.document, &args.prompt) {
         (Some(path), question) => {
-            dataset::about_document(read(path)?.replace("\r\n", "\n").trim(), question.as_deref())
+            dataset::about_document(read(path)?.replace("\r\n", "\n").trim(), question.as_deref())?
         }
         (None, Some(prompt)) => prompt.clone(),
         (None, None) if io::stdin().is_terminal() => bail!("give a prompt, --document or --input"),
