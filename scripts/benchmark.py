@@ -112,7 +112,8 @@ def headline() -> Cases:
                 "peer": peer(weights),
                 "n-gram": peer(weights, *NGRAM),
             }
-            for name, command in servers.items():
+            # Once more at the end, since a shared machine's speed drifts.
+            for name, command in (servers | {"game again": servers["game"]}).items():
                 load = [*DATA, "--requests", requests, "--concurrency", clients]
                 yield f"{weights}, {clients} clients, {name}", partial(bench, command, *load)
 
@@ -124,7 +125,7 @@ def modes() -> Cases:
         "edit": {"mode": "edit"},
         "all retried": {"mode": "edit", "lambda": 1},
     }
-    for clients, repeats in [(1, 3), (8, 1)]:
+    for clients, repeats in [(1, 2), (8, 1)]:
         for repeat in range(repeats):
             for name, game in games.items():
                 load = [

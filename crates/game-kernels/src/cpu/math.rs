@@ -84,7 +84,8 @@ pub fn exp<S: Simd>(simd: S, x: f32) -> f32 {
         series = simd.fma(series, r, coefficient);
     }
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
-    if x < EXP_FLOOR { 0.0 } else { series * power }
+    // A mask, since a branch here keeps short loops from vectorizing.
+    f32::from_bits((series * power).to_bits() & u32::from(x < EXP_FLOOR).wrapping_sub(1))
 }
 
 #[inline(always)]

@@ -87,8 +87,8 @@ impl Output<'_> {
         }
         if self.matrix.gated {
             let [mut gate, up] = sums;
-            for (gate, up) in gate.iter_mut().zip(up) {
-                *gate = math::silu(simd, *gate) * up;
+            for i in 0..LANES {
+                gate[i] = math::silu(simd, gate[i]) * up[i];
             }
             self.store(row, unit * LANES, gate);
         } else {
@@ -132,7 +132,8 @@ impl<W: Format> Kernel for Task<'_, W> {
     fn run<S: Simd>(self, simd: S) {
         let (rows, unit_len) = (self.scales.len(), 2 * self.steps);
         let tiles = rows.div_ceil(TILE);
-        let group_units = (GROUP_BYTES / (unit_len * size_of::<W>())).max(1);
+        // Few rows wait on memory, and nothing fetches a task's first group, so theirs is small.
+        let group_units = if tiles <= 2 { 1 } else { (GROUP_BYTES / (unit_len * size_of::<W>())).max(1) };
         let groups = self.panels[self.units.start * unit_len..self.units.end * unit_len]
             .chunks(group_units * unit_len);
         let mut sums = Sums::default();
