@@ -237,6 +237,13 @@ def real_model() -> None:
     ids = torch.cat([torch.arange(0, logits.shape[1], 97), logits.topk(5).indices.flatten()]).unique()
     save_file(expected | {"ids": ids, "logits": logits[:, ids]}, FIXTURES / "smollm2-135m.safetensors")
 
+    # For scale in docs/performance.md, measured as the decoder's test measures its own.
+    rounded = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, attn_implementation="eager")
+    actual = read(rounded, expected["tokens"].tolist(), len(prompt) - 6)
+    shifts = (actual["logits"] - logits)[:, ids]
+    errors = [shifts - shifts.mean(1, keepdim=True), actual["lookback"] - expected["lookback"]]
+    print("largest errors of transformers in bf16:", [float(error.abs().max()) for error in errors])
+
 
 def templates() -> None:
     render = byte_tokenizer().apply_chat_template

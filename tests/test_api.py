@@ -328,6 +328,7 @@ def test_every_failure_has_openais_shape(chain):
     for response, status in [
         (chain.http.get("/v2"), 404),
         (chain.http.get("/v1/completions"), 405),
+        (chain.http.get("/v1/models/%ff"), 400),
         (too_large, 413),
     ]:
         assert (response.status_code, list(response.json()["error"])) == (

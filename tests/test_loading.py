@@ -142,6 +142,9 @@ def test_random_weights_need_no_weight_files(tmp_path):
     (model / "model.safetensors").unlink()
     assert "model.safetensors" in fails(*flags(model))
     assert all(-20 < logprob < 0 for logprob in logprobs(model, "--random-weights")[1:])
+    (tmp_path / "config.json").write_bytes((model / "config.json").read_bytes())
+    assert "tokenizer.json" in fails(*flags(tmp_path))
+    assert len(logprobs(tmp_path, "--random-weights")) == 14 + 1
 
 
 @pytest.mark.parametrize(

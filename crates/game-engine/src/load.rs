@@ -13,7 +13,7 @@ use crate::blocks::Blocks;
 use crate::engine::{Inner, spare_blocks};
 use crate::pace::Pace;
 use crate::scheduler::Scheduler;
-use crate::text::{ChatTemplate, Frontend};
+use crate::text::{ChatTemplate, Frontend, Tokenizer};
 use crate::{Engine, StartError, Stats, profiles};
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -95,7 +95,12 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
     let blocks = (options.kv_memory.as_u64() / block_bytes).min(u32::MAX.into()) as usize;
     let max_model_len = max_model_len(options, &config, blocks, block_bytes)?;
     profiles::choose(options, given_profile.clone(), &identify(files.name(), &config, None, None)?, false)?;
-    let frontend = Frontend::load(&files, template.as_deref(), config.vocab_size)?;
+    let tokenizer = match files.find("tokenizer.json")? {
+        Some(path) => Tokenizer::load(&path, config.vocab_size)?,
+        None if options.random_weights => Tokenizer::made_up(config.vocab_size),
+        None => return Err(files.missing("tokenizer.json").into()),
+    };
+    let frontend = Frontend::load(&files, tokenizer, template.as_deref())?;
 
     let checkpoint = if options.random_weights { Checkpoint::random() } else { Checkpoint::open(&files)? };
     let identity = identify(files.name(), &config, template.as_deref(), Some(&checkpoint))?;
@@ -121,6 +126,10 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
         options.weights,
         defaults.mode
     );
+
+    if let Some(profile) = &profile {
+        tracing::info!(origin = ?profile.origin, "using the profile for {:?}", profile.model.name);
+    }
 
     let max_idle = (options.prefix_cache_memory.as_u64() / block_bytes) as usize;
     let pace = Pace::new(&config, options.threads);

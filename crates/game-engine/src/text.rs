@@ -9,3 +9,4 @@ mod vocabulary;
 pub use output::{Detokenizer, Stops};
 pub use prompt::{Encoded, Frontend};
 pub use template::ChatTemplate;
+pub use tokenizer::Tokenizer;

@@ -136,7 +136,9 @@ fn any_split_of_a_prompt_gives_the_same_bits() {
 fn smollm2_135m_matches() {
     let case =
         Case::new("HuggingFaceTB/SmolLM2-135M-Instruct", &format!("{FIXTURES}/smollm2-135m.safetensors"));
-    for (precision, tolerances) in [(Precision::F32, [1e-4; 2]), (Precision::Bf16, [0.2, 0.02])] {
+    for (precision, tolerances) in
+        [(Precision::F32, [1e-4; 2]), (Precision::Bf16, [0.1, 0.01]), (Precision::Int8, [3.0, 0.3])]
+    {
         case.check(&precision.to_string(), case.run(case.cpu(Isa::best(), precision), 32), tolerances);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
+use axum::extract::rejection::{BytesRejection, PathRejection};
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
@@ -126,7 +126,11 @@ async fn models(State(api): State<Api>) -> Json<Value> {
     Json(json!({"object": "list", "data": [api.model_card()]}))
 }
 
-async fn model(State(api): State<Api>, Path(id): Path<String>) -> Result<Json<Value>, ApiError> {
+async fn model(
+    State(api): State<Api>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
+    let Path(id) = id.map_err(|rejection| ApiError::new(rejection.status(), rejection.to_string()))?;
     api.check_model(&id)?;
     Ok(Json(api.model_card()))
 }

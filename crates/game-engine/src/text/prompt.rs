@@ -29,8 +29,11 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    pub fn load(files: &ModelFiles, template: Option<&str>, vocab_size: usize) -> game_model::Result<Self> {
-        let tokenizer = Tokenizer::load(&files.require("tokenizer.json")?, vocab_size)?;
+    pub fn load(
+        files: &ModelFiles,
+        tokenizer: Tokenizer,
+        template: Option<&str>,
+    ) -> game_model::Result<Self> {
         let config = |name| files.json::<Map<String, Value>>(name).map(Option::unwrap_or_default);
 
         // A token is its text, or an object that holds it.
@@ -52,7 +55,7 @@ impl Frontend {
             let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
             eos_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
-        eos_tokens.retain(|&token| (token as usize) < vocab_size);
+        eos_tokens.retain(|&token| (token as usize) < tokenizer.vocabulary.len());
 
         let compile = |source| {
             ChatTemplate::new(source, special_tokens, jiff::ZonedDateTime::now).map_err(|error| {

@@ -22,6 +22,16 @@ impl Tokenizer {
         Self::parse(&read_text(path)?, vocab_size).map_err(|error| Error::file(path, error))
     }
 
+    /// For random weights that come with no tokenizer: each word is a token, and each token a number.
+    pub fn made_up(vocab_size: usize) -> Self {
+        let vocab: serde_json::Map<_, _> = (0..vocab_size).map(|id| (id.to_string(), id.into())).collect();
+        let json = serde_json::json!({
+            "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "0"},
+            "pre_tokenizer": {"type": "WhitespaceSplit"},
+        });
+        Self::parse(&json.to_string(), vocab_size).expect("the tokenizer is valid")
+    }
+
     fn parse(json: &str, vocab_size: usize) -> tokenizers::Result<Self> {
         let mut inner: tokenizers::Tokenizer = json.parse()?;
         // A file may ask for these, and either would change a prompt in silence.
