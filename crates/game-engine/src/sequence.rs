@@ -10,7 +10,7 @@ use game_kernels::{Batch, Logprobs, Pick, Row, Segment, Target};
 
 pub use self::speculate::Extra;
 use crate::Error;
-use crate::blocks::Blocks;
+use crate::blocks::{Blocks, Table};
 use crate::choice::Choice;
 use crate::pass::Pass;
 use crate::text::Detokenizer;
@@ -194,15 +194,13 @@ impl Sequence {
         let Pass { mut tokens, cached, table, .. } = from;
         tokens.truncate(self.accepted);
         let plan = self.guard.as_ref().map(|guard| guard.plan(0)).unwrap_or_default();
-        self.passes = vec![Pass {
-            plan,
-            tokens,
-            cached,
-            table,
-            detokenizer: self.detokenizer.clone(),
-            ..Pass::default()
-        }];
+        self.passes = vec![self.new_pass(plan, tokens, cached, table)];
         (self.active, self.steps) = (0, 0);
+    }
+
+    /// A pass at the chunk's start, with no output yet.
+    fn new_pass(&self, plan: Plan, tokens: Vec<u32>, cached: usize, table: Table) -> Pass {
+        Pass { plan, tokens, cached, table, detokenizer: self.detokenizer.clone(), ..Pass::default() }
     }
 
     /// The pass that is sure to hold the settled rows. Attempts that have lost give theirs up.
@@ -214,14 +212,7 @@ impl Sequence {
     fn add_pass(&mut self, plan: Plan, blocks: &mut Blocks) {
         let (leader, cached) = (self.leader(), self.accepted - 1);
         let (tokens, table) = (leader.tokens[..self.accepted].to_vec(), blocks.fork(&leader.table, cached));
-        self.passes.push(Pass {
-            plan,
-            tokens,
-            cached,
-            table,
-            detokenizer: self.detokenizer.clone(),
-            ..Pass::default()
-        });
+        self.passes.push(self.new_pass(plan, tokens, cached, table));
     }
 
     fn drop_passes(&mut self, from: usize, blocks: &mut Blocks) {
