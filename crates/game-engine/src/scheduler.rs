@@ -204,8 +204,8 @@ impl Scheduler {
         false
     }
 
-    /// Adds the likeliest extra rows for as long as they raise the step's useful work per second,
-    /// and returns its work. In a step that is already compute-bound, none does.
+    /// Adds the likeliest extra rows for as long as they raise the step's useful work per second or,
+    /// beside a `prefill`, are [`LIKELY`]. Returns the step's work.
     fn speculate(&self, shares: &mut [Share], mut work: f32, prefill: bool) -> f32 {
         let mut extras = Vec::new();
         for (index, sequence) in self.running.iter().enumerate() {
