@@ -56,6 +56,7 @@ pub struct Cpu {
     angles: Rows,
     tiles: Vec<Tile>,
     stats: Vec<HeadStats>,
+    hidden: Rows,
 }
 
 impl Cpu {
@@ -74,6 +75,7 @@ impl Cpu {
             angles: Rows::default(),
             tiles: Vec::new(),
             stats: Vec::new(),
+            hidden: Rows::default(),
         })
     }
 
@@ -182,6 +184,13 @@ impl Ops for Cpu {
         Ok(())
     }
 
+    fn watch(&mut self, batch: &Batch, x: &Rows) -> Result<()> {
+        let kept = self.hidden.reshape(x.len, x.width).chunks_mut(x.width).enumerate();
+        kept.filter(|(row, _)| batch.rows()[*row].stats)
+            .for_each(|(row, out)| out.copy_from_slice(x.row(row)));
+        Ok(())
+    }
+
     fn select(&mut self, x: &Rows, rows: &[usize], out: &mut Rows) -> Result<()> {
         out.reshape(rows.len(), x.width);
         for_each_row(out, |i, out| out.copy_from_slice(x.row(rows[i])));
@@ -194,6 +203,10 @@ impl Ops for Cpu {
 
     fn stats(&self, row: usize) -> &[HeadStats] {
         &self.stats[row * self.stats_per_row()..][..self.stats_per_row()]
+    }
+
+    fn hidden(&self, row: usize) -> &[f32] {
+        self.hidden.row(row)
     }
 }
 

@@ -126,6 +126,9 @@ pub trait Ops: Send {
         out: &mut Self::Rows,
     ) -> Result<()>;
 
+    /// Keeps the residual stream `x`, which has all of the batch's rows, for [`Ops::hidden`].
+    fn watch(&mut self, batch: &Batch, x: &Self::Rows) -> Result<()>;
+
     fn select(&mut self, x: &Self::Rows, rows: &[usize], out: &mut Self::Rows) -> Result<()>;
 
     /// Chooses a token from each row of `logits`.
@@ -133,4 +136,7 @@ pub trait Ops: Send {
 
     /// This step's statistics, layer-major, for a row that asked for them.
     fn stats(&self, row: usize) -> &[HeadStats];
+
+    /// What [`Ops::watch`] kept in this step, for a row that asked for statistics.
+    fn hidden(&self, row: usize) -> &[f32];
 }

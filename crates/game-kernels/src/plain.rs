@@ -1,4 +1,4 @@
-//! Every operation in plain candle, in f32: slow, differentiable, and the oracle for the tuned back ends.
+//! Every operation in plain candle, in f32: slow, and the oracle for the tuned back ends.
 
 use std::collections::HashMap;
 
@@ -11,10 +11,10 @@ const HIDDEN: f64 = -1e30;
 
 pub struct Plain {
     geometry: Geometry,
-    /// A key and a value, each `[kv_heads, head_dim]`, by (layer, block, offset). Rows are replaced
-    /// and never written in place, which would cut gradients.
+    /// A key and a value, each `[kv_heads, head_dim]`, by (layer, block, offset).
     cache: HashMap<(usize, BlockId, usize), [Tensor; 2]>,
     stats: Vec<Vec<HeadStats>>,
+    hidden: Vec<Vec<f32>>,
 }
 
 pub struct Matrix {
@@ -51,7 +51,7 @@ impl Matrix {
 
 impl Plain {
     pub fn new(geometry: Geometry) -> Self {
-        Self { geometry, cache: HashMap::new(), stats: Vec::new() }
+        Self { geometry, cache: HashMap::new(), stats: Vec::new(), hidden: Vec::new() }
     }
 
     fn norm(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
@@ -97,7 +97,7 @@ impl Plain {
             let column = |of: fn(&HeadEdit) -> f32| -> Result<Tensor> {
                 Ok(tensor(edit[layer * heads..][..heads].iter().map(of))?.unsqueeze(1)?)
             };
-            let top = scores.broadcast_add(&context.affine(-HIDDEN, HIDDEN)?)?.max_keepdim(1)?.detach();
+            let top = scores.broadcast_add(&context.affine(-HIDDEN, HIDDEN)?)?.max_keepdim(1)?;
             let distance = scores.broadcast_sub(&top)?.broadcast_mul(&context)?;
             scores = (scores + distance.broadcast_mul(&(column(|e| e.sharpen)?.exp()? - 1.0)?)?)?;
             let inverse_position = tensor(visible.clone().map(|key| 1.0 / (key + 1) as f32))?;
@@ -222,6 +222,11 @@ impl Ops for Plain {
         Ok(())
     }
 
+    fn watch(&mut self, _: &Batch, x: &Self::Rows) -> Result<()> {
+        self.hidden = filled(x).to_vec2()?;
+        Ok(())
+    }
+
     fn select(&mut self, x: &Self::Rows, rows: &[usize], out: &mut Self::Rows) -> Result<()> {
         let rows = Tensor::from_iter(rows.iter().map(|&row| row as u32), &Device::Cpu)?;
         *out = Some(filled(x).index_select(&rows, 0)?);
@@ -239,5 +244,9 @@ impl Ops for Plain {
 
     fn stats(&self, row: usize) -> &[HeadStats] {
         &self.stats[row]
+    }
+
+    fn hidden(&self, row: usize) -> &[f32] {
+        &self.hidden[row]
     }
 }

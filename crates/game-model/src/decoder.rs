@@ -15,6 +15,9 @@ pub trait Model: Send {
 
     /// The last step's statistics, layer-major, for a row that asked for them.
     fn stats(&self, row: usize) -> &[HeadStats];
+
+    /// The same row's hidden state, two thirds of the way through the layers.
+    fn hidden(&self, row: usize) -> &[f32];
 }
 
 /// A linear layer, made by stacking the checkpoint's `parts`, each a name and its rows.
@@ -164,6 +167,10 @@ impl<O: Ops> Model for Decoder<O> {
         ops.begin(batch)?;
         ops.embed(&self.embed_tokens, batch, hidden)?;
         for (index, layer) in self.layers.iter().enumerate() {
+            // Profiles hold weights for this very layer's states.
+            if index == self.layers.len() * 2 / 3 {
+                ops.watch(batch, hidden)?;
+            }
             ops.rms_norm(hidden, &layer.input_layernorm, a)?;
             ops.linear(a, &layer.qkv_proj, b)?;
             ops.store(index, batch, layer.qk_norm.as_ref(), b)?;
@@ -200,5 +207,9 @@ impl<O: Ops> Model for Decoder<O> {
 
     fn stats(&self, row: usize) -> &[HeadStats] {
         self.ops.stats(row)
+    }
+
+    fn hidden(&self, row: usize) -> &[f32] {
+        self.ops.hidden(row)
     }
 }
