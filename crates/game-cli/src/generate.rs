@@ -127,11 +127,13 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
 fn single_row(args: &Args) -> anyhow::Result<Row> {
     let read = |path: &std::path::Path| {
-        dataset::open(path).and_then(io::read_to_string).with_context(|| path.display().to_string())
+        game_calibrate::jsonl::open(path)
+            .and_then(io::read_to_string)
+            .with_context(|| path.display().to_string())
     };
     let text = match (&args.document, &args.prompt) {
         (Some(path), question) => {
-            dataset::about_document(read(path)?.replace("\r\n", "\n").trim(), question.as_deref())?
+            game_calibrate::about_document(read(path)?.replace("\r\n", "\n").trim(), question.as_deref())?
         }
         (None, Some(prompt)) => prompt.clone(),
         (None, None) if io::stdin().is_terminal() => bail!("give a prompt, --document or --input"),

@@ -2,6 +2,7 @@
 
 mod args;
 mod bench;
+mod calibrate;
 mod dataset;
 mod generate;
 mod profile;
@@ -24,6 +25,10 @@ enum Command {
     /// Import and inspect profiles
     #[command(subcommand)]
     Profile(profile::Command),
+    /// Fit a profile to a model, on your own documents
+    Calibrate(Box<calibrate::CalibrateArgs>),
+    /// Compare settings with unguarded decoding, on a JSONL
+    Eval(Box<calibrate::EvalArgs>),
     /// Measure any OpenAI-compatible server under load
     Bench(bench::Args),
 }
@@ -42,6 +47,8 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::run(*args),
         Command::Generate(args) => generate::run(*args),
         Command::Profile(command) => profile::run(command),
+        Command::Calibrate(args) => calibrate::calibrate(*args),
+        Command::Eval(args) => calibrate::eval(*args),
         Command::Bench(args) => bench::run(args),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -41,7 +41,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn show(profile: &Profile) -> anyhow::Result<()> {
+pub fn show(profile: &Profile) -> anyhow::Result<()> {
     let Profile {
         format,
         model,
@@ -51,6 +51,9 @@ fn show(profile: &Profile) -> anyhow::Result<()> {
         retry_temperature,
         edited_detectors,
         learned_edit,
+        response_detector,
+        coverage,
+        data,
         ..
     } = profile;
     let line = |name: &str, value: &dyn ToString| {
@@ -69,12 +72,24 @@ fn show(profile: &Profile) -> anyhow::Result<()> {
     )?;
     line("origin", origin)?;
     line("format", format)?;
-    line("detectors", &format!("1 for plain attention, {} for edits", edited_detectors.len()))?;
+    let (edited, responses) = (edited_detectors.len(), usize::from(response_detector.is_some()));
+    line("detectors", &format!("1 for plain attention, {edited} for edits, {responses} for responses"))?;
+    line("features", &profile.features())?;
     line("learned edit", &if learned_edit.is_some() { "yes" } else { "no" })?;
     for (name, value) in defaults.to_json() {
         line(&name, &value.to_string().trim_matches('"'))?;
     }
     line("retry_temperature", retry_temperature)?;
+    if let Some(coverage) = coverage {
+        let ([shortest, longest], [coldest, hottest]) = (coverage.prompt_tokens, coverage.temperature);
+        line(
+            "calibrated on",
+            &format!("prompts of {shortest} to {longest} tokens, temperatures {coldest} to {hottest}"),
+        )?;
+    }
+    for file in data {
+        line("data", &format!("{} ({} rows, SHA-256 {})", file.name, file.rows, file.sha256))?;
+    }
     if results.is_empty() {
         line("results", &"none measured")?;
     }

@@ -30,6 +30,15 @@ impl From<HeadEdit> for [f32; 4] {
     }
 }
 
+impl std::ops::AddAssign for HeadEdit {
+    fn add_assign(&mut self, other: Self) {
+        self.decay += other.decay;
+        self.flat += other.flat;
+        self.sink += other.sink;
+        self.sharpen += other.sharpen;
+    }
+}
+
 /// One [`HeadEdit`] per layer and query head, layer-major.
 pub type Edit = Arc<[HeadEdit]>;
 

@@ -1,23 +1,28 @@
 use serde::{Deserialize, Serialize};
 
-/// A logistic regression on a chunk's mean lookback ratios.
+/// A logistic regression on a chunk's [`Features`](crate::Features).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Detector {
-    /// One per layer and query head, layer-major.
     pub weights: Vec<f32>,
     pub intercept: f32,
+    /// For the whole answer. Its logit is the mean of this over the chunks, weighted by their tokens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub answer: Option<Box<Detector>>,
+}
+
+pub fn sigmoid(logit: f32) -> f32 {
+    (1.0 / (1.0 + (-f64::from(logit)).exp())) as f32
 }
 
 impl Detector {
-    /// The probability that a chunk with these features is faithful.
-    pub fn score(&self, features: impl Iterator<Item = f32>) -> f32 {
-        let terms = self.weights.iter().zip(features).map(|(&w, x)| f64::from(w) * f64::from(x));
-        let logit = terms.sum::<f64>() + f64::from(self.intercept);
-        (1.0 / (1.0 + (-logit).exp())) as f32
+    /// The log-odds that a chunk is faithful. Features past the weights are not read.
+    pub fn logit(&self, features: &[f32]) -> f32 {
+        let terms = self.weights.iter().zip(features).map(|(&w, &x)| f64::from(w) * f64::from(x));
+        (terms.sum::<f64>() + f64::from(self.intercept)) as f32
     }
 
-    /// The paper's Δ: the sign of the score's gradient per head, or 0 where it is under `epsilon`.
+    /// The paper's Δ: the sign of the score's gradient per feature, or 0 where it is under `epsilon`.
     pub fn direction(&self, score: f32, epsilon: f32) -> impl Iterator<Item = f32> {
         self.weights.iter().map(move |weight| {
             let gradient = score * (1.0 - score) * weight;

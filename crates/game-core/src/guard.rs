@@ -1,8 +1,8 @@
-//! The loop, as a state machine: told of each token's statistics, it says what to run next.
+//! The loop, as a state machine: told of each token and what the model showed, it says what to run next.
 
 use std::sync::Arc;
 
-use crate::{Edit, EditKey, HeadStats, Mode, Profile, Settings};
+use crate::{Edit, EditKey, Features, Mode, Profile, Reading, Settings, sigmoid};
 
 /// A greedy request's last attempt in mode `edit`, which is made at twice η.
 const GREEDY_ATTEMPTS: usize = 4;
@@ -40,10 +40,22 @@ pub struct Verdict {
     pub raw_scores: Vec<f32>,
     /// Index of the kept attempt.
     pub kept: usize,
+    /// The chunk's term in the whole answer's logit, if its detector has one.
+    pub answer_logit: Option<f32>,
+    /// What `score` was read from.
+    pub features: Vec<f32>,
+}
+
+/// A detector's view of one pass.
+#[derive(Clone)]
+struct Scored {
+    score: f32,
+    answer_logit: Option<f32>,
+    features: Vec<f32>,
 }
 
 struct Attempt {
-    raw_score: f32,
+    raw: Scored,
     tokens: Vec<u32>,
     edited: bool,
     /// Whether the detector that scored it was fitted on attention like the attempt's.
@@ -57,22 +69,23 @@ pub struct Guard {
     greedy: bool,
     attempts: Vec<Attempt>,
     rereading: bool,
-    /// The current pass's tokens, and the sums of their lookback ratios.
+    features: Features,
+    /// Of the current pass.
     tokens: Vec<u32>,
-    lookback_sums: Vec<f32>,
+    readings: Vec<Reading>,
 }
 
 impl Guard {
     pub fn new(profile: Arc<Profile>, settings: Settings, greedy: bool) -> Self {
-        let lookback_sums = vec![0.0; profile.detector.weights.len()];
         Self {
+            features: profile.features(),
             profile,
             settings,
             greedy,
             attempts: Vec::new(),
             rereading: false,
             tokens: Vec::new(),
-            lookback_sums,
+            readings: Vec::new(),
         }
     }
 
@@ -81,7 +94,7 @@ impl Guard {
         self.attempts.clear();
         self.rereading = false;
         self.tokens.clear();
-        self.lookback_sums.fill(0.0);
+        self.readings.clear();
     }
 
     /// How `attempt` is made. Until the first is scored, a later one's plan is a forecast.
@@ -113,13 +126,13 @@ impl Guard {
 
     /// Index of the finished attempt with the highest raw score; the earlier wins a tie.
     pub fn best(&self) -> usize {
-        let score = |index: usize| self.attempts[index].raw_score;
+        let score = |index: usize| self.attempts[index].raw.score;
         (0..self.attempts.len()).fold(0, |best, index| if score(index) > score(best) { index } else { best })
     }
 
-    /// Takes a token, and the statistics of the query that predicted it. `last` says that the answer ends there.
-    pub fn observe(&mut self, token: u32, stats: &[HeadStats], last: bool) -> Next {
-        self.lookback_sums.iter_mut().zip(stats).for_each(|(sum, head)| *sum += head.lookback);
+    /// Takes a token, and the reading of the query that predicted it. `last` says that the answer ends there.
+    pub fn observe(&mut self, token: u32, reading: Reading, last: bool) -> Next {
+        self.readings.push(reading);
         self.tokens.push(token);
         let len =
             if self.rereading { self.attempts[self.best()].tokens.len() } else { self.settings.chunk_size };
@@ -130,13 +143,16 @@ impl Guard {
         let tokens = std::mem::take(&mut self.tokens);
         let key = self.edit(self.attempts.len()).filter(|_| !self.rereading).map(|(key, _)| key);
         let fitted = key.and_then(|key| self.profile.detector_under(key));
-        let features = self.lookback_sums.iter_mut().map(|sum| std::mem::take(sum) / tokens.len() as f32);
-        let raw_score = fitted.unwrap_or(&self.profile.detector).score(features);
+        let detector = fitted.unwrap_or(&self.profile.detector);
+        let features = self.features.of(&std::mem::take(&mut self.readings));
+        let raw_score = sigmoid(detector.logit(&features));
+        let answer_logit = detector.answer.as_ref().map(|answer| answer.logit(&features));
+        let raw = Scored { score: raw_score, answer_logit, features };
         if self.rereading {
-            return self.accept(raw_score);
+            return self.accept(raw);
         }
         self.attempts.push(Attempt {
-            raw_score,
+            raw,
             tokens,
             edited: key.is_some(),
             honest: key.is_none() || fitted.is_some(),
@@ -149,7 +165,7 @@ impl Guard {
         // An unedited attempt with the same tokens has already been the re-read.
         let plain_twin = || self.attempts.iter().find(|other| !other.edited && other.tokens == best.tokens);
         match if best.honest { Some(best) } else { plain_twin() } {
-            Some(scored) => self.accept(scored.raw_score),
+            Some(scored) => self.accept(scored.raw.clone()),
             None => {
                 self.rereading = true;
                 Next::Reread
@@ -162,7 +178,7 @@ impl Guard {
         let (strength, score) = match mode {
             Mode::Steer => (eta, 0.5),
             Mode::Edit if attempt > 0 => {
-                (eta * (attempt + 1) as f32 / 2.0, self.attempts.first().map_or(0.5, |first| first.raw_score))
+                (eta * (attempt + 1) as f32 / 2.0, self.attempts.first().map_or(0.5, |first| first.raw.score))
             }
             _ => return None,
         };
@@ -170,12 +186,14 @@ impl Guard {
         Some((key, self.profile.edit(key, score)?))
     }
 
-    fn accept(&mut self, score: f32) -> Next {
+    fn accept(&mut self, Scored { score, answer_logit, features }: Scored) -> Next {
         let verdict = Verdict {
             score,
             flagged: score < self.settings.flag_below,
-            raw_scores: self.attempts.iter().map(|attempt| attempt.raw_score).collect(),
+            raw_scores: self.attempts.iter().map(|attempt| attempt.raw.score).collect(),
             kept: self.best(),
+            answer_logit,
+            features,
         };
         self.restart();
         Next::Accept(verdict)

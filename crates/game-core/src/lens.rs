@@ -23,16 +23,20 @@ impl Lens {
     /// A profile with the paper's settings, which retries and flags under the lens's threshold.
     pub fn into_profile(self, model: ModelId, origin: String) -> Result<Profile, ProfileError> {
         SettingError::check("threshold", self.threshold, 0.0..=1.0)?;
+        let heads = model.all_heads();
+        if self.weights.len() != heads {
+            let problem = format!(
+                "has {} numbers, but needs one for each head of {}",
+                self.weights.len(),
+                model.shape()
+            );
+            return Err(SettingError::new("weights", problem).into());
+        }
         let profile = Profile {
-            format: Profile::FORMAT,
-            model,
             origin,
-            results: Default::default(),
             defaults: Settings { lambda: self.threshold, flag_below: self.threshold, ..Settings::PAPER },
-            retry_temperature: 0.7,
-            detector: Detector { weights: self.weights, intercept: self.intercept },
-            edited_detectors: Vec::new(),
             learned_edit: self.edit,
+            ..Profile::new(model, Detector { weights: self.weights, intercept: self.intercept, answer: None })
         };
         profile.check()?;
         Ok(profile)

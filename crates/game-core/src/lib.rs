@@ -4,15 +4,21 @@
 //! what to run next.
 
 mod attention;
+mod coverage;
 mod detector;
+mod features;
 mod guard;
 mod lens;
 mod profile;
+mod sentences;
 mod settings;
 
 pub use attention::{Edit, HeadEdit, HeadStats};
-pub use detector::Detector;
+pub use coverage::{Coverage, DataFile};
+pub use detector::{Detector, sigmoid};
+pub use features::{Features, Reading};
 pub use guard::{Guard, Next, Plan, Verdict};
 pub use lens::Lens;
-pub use profile::{EditedDetector, Fingerprint, ModelId, Profile, ProfileError};
+pub use profile::{EditedDetector, Fingerprint, ModelId, Profile, ProfileError, ResponseDetector};
+pub use sentences::sentences;
 pub use settings::{EditKey, Mode, OnFlag, Overrides, Prior, SettingError, Settings};

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Detector, Edit, EditKey, HeadEdit, Prior, SettingError, Settings};
+use crate::{
+    Coverage, DataFile, Detector, Edit, EditKey, Features, HeadEdit, Mode, Prior, SettingError, Settings,
+};
 
 /// Scores are a few tens at most, so a larger edit is a mistake in the file.
 const MAX_EDIT: f32 = 100.0;
@@ -27,6 +29,22 @@ pub struct Profile {
     pub edited_detectors: Vec<EditedDetector>,
     /// Indexed by layer, then by query head.
     pub learned_edit: Option<Vec<Vec<HeadEdit>>>,
+    // Format 1 lacks the rest.
+    #[serde(default)]
+    pub response_detector: Option<ResponseDetector>,
+    #[serde(default)]
+    pub coverage: Option<Coverage>,
+    #[serde(default)]
+    pub data: Vec<DataFile>,
+}
+
+/// For responses that were written elsewhere, which a detector for the model's own text misreads.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ResponseDetector {
+    pub detector: Detector,
+    pub flag_below: f32,
+    pub coverage: Option<Coverage>,
 }
 
 /// A detector fitted under one exact edit.
@@ -43,7 +61,29 @@ pub struct ModelId {
     pub name: String,
     pub layers: usize,
     pub heads: usize,
+    /// Format 1 lacks it.
+    #[serde(default)]
+    pub hidden_size: Option<usize>,
     pub fingerprint: Fingerprint,
+}
+
+impl ModelId {
+    pub fn all_heads(&self) -> usize {
+        self.layers.saturating_mul(self.heads)
+    }
+
+    pub fn feature_len(&self, features: Features) -> usize {
+        features.len(self.all_heads(), self.hidden_size.unwrap_or(0))
+    }
+
+    pub fn features_of(&self, detector: &Detector) -> Option<Features> {
+        let mut sets = <Features as strum::VariantArray>::VARIANTS.iter().copied();
+        sets.find(|&features| self.feature_len(features) == detector.weights.len())
+    }
+
+    pub(crate) fn shape(&self) -> String {
+        format!("{} layers of {} heads", self.layers, self.heads)
+    }
 }
 
 /// Hashes that tell apart models of one shape. A part is absent where the model's folder lacked it.
@@ -65,12 +105,14 @@ pub enum ProfileError {
         "it has no \"format\", so it is not a profile; `game profile import` makes one from plain weights"
     )]
     NoFormat,
-    #[error("it has format {0}, and this release reads format {current}", current = Profile::FORMAT)]
+    #[error("it has format {0}, and this release reads formats 1 to {current}", current = Profile::FORMAT)]
     Format(u64),
     #[error(transparent)]
     Setting(#[from] SettingError),
     #[error("it has {} layers of {} heads, and the model has {} layers of {} heads", .profile.0, .profile.1, .model.0, .model.1)]
     Shape { profile: (usize, usize), model: (usize, usize) },
+    #[error("its detectors read hidden states of size {profile}, and the model's have size {model}")]
+    HiddenSize { profile: usize, model: usize },
     #[error(
         "it was made for {fitted_on}, and this model differs in its {part}; pass --allow-transfer to use it anyway"
     )]
@@ -82,13 +124,33 @@ pub(crate) fn from_json<T: DeserializeOwned>(json: &serde_json::Value) -> Result
 }
 
 impl Profile {
-    pub const FORMAT: u32 = 1;
+    pub const FORMAT: u32 = 2;
+
+    /// A profile with one detector, and the paper's settings.
+    pub fn new(model: ModelId, detector: Detector) -> Self {
+        Self {
+            format: Self::FORMAT,
+            model,
+            origin: String::new(),
+            results: BTreeMap::new(),
+            defaults: Settings::PAPER,
+            retry_temperature: 0.7,
+            detector,
+            edited_detectors: Vec::new(),
+            learned_edit: None,
+            response_detector: None,
+            coverage: None,
+            data: Vec::new(),
+        }
+    }
 
     pub fn from_json(text: &str) -> Result<Self, ProfileError> {
         let json: serde_json::Value = serde_json::from_str(text)?;
         match json["format"].as_u64() {
             None => return Err(ProfileError::NoFormat),
-            Some(format) if format != u64::from(Self::FORMAT) => return Err(ProfileError::Format(format)),
+            Some(format) if !(1..=Self::FORMAT.into()).contains(&format) => {
+                return Err(ProfileError::Format(format));
+            }
             Some(_) => {}
         }
         let profile: Self = from_json(&json)?;
@@ -103,13 +165,15 @@ impl Profile {
     /// Checks that the parts agree with each other.
     pub fn check(&self) -> Result<(), SettingError> {
         let ModelId { layers, heads, .. } = self.model;
-        let shape = format!("{layers} layers of {heads} heads");
-        for detector in self.edited_detectors.iter().map(|edited| &edited.detector).chain([&self.detector]) {
-            let found = detector.weights.len();
-            if Some(found) != layers.checked_mul(heads) {
+        let shape = self.model.shape();
+        for detector in self.detectors() {
+            if self.model.features_of(detector).is_none() {
+                let (found, heads) = (detector.weights.len(), self.model.all_heads());
                 return Err(SettingError::new(
                     "weights",
-                    format!("has {found} numbers, but needs one for each head of {shape}"),
+                    format!(
+                        "has {found} numbers, but needs one for each head of {shape} ({heads}), or for each feature of a larger set"
+                    ),
                 ));
             }
             if !detector.weights.iter().chain([&detector.intercept]).all(|x| x.is_finite()) {
@@ -125,8 +189,33 @@ impl Profile {
             }
         }
         SettingError::check("retry_temperature", self.retry_temperature, 0.01..=2.0)?;
+        let response_flag = self.response_detector.as_ref().map_or(0.0, |response| response.flag_below);
+        SettingError::check("response_detector.flag_below", response_flag, 0.0..=1.0)?;
         self.defaults.check()?;
         self.supports(&self.defaults)
+    }
+
+    fn detectors(&self) -> impl Iterator<Item = &Detector> {
+        let edited = self.edited_detectors.iter().map(|edited| &edited.detector);
+        let all = edited
+            .chain([&self.detector])
+            .chain(self.response_detector.as_ref().map(|response| &response.detector));
+        all.flat_map(|detector| std::iter::successors(Some(detector), |detector| detector.answer.as_deref()))
+    }
+
+    /// The largest set that any of its detectors reads.
+    pub fn features(&self) -> Features {
+        self.detectors()
+            .filter_map(|detector| self.model.features_of(detector))
+            .max()
+            .unwrap_or(Features::Lookback)
+    }
+
+    /// The profile under which to read a response that was written elsewhere.
+    pub fn for_responses(&self) -> Option<Self> {
+        let ResponseDetector { detector, flag_below, coverage } = self.response_detector.clone()?;
+        let defaults = Settings { mode: Mode::Detect, prior: Prior::Decay, flag_below, ..self.defaults };
+        Some(Self { defaults, coverage, ..Self::new(self.model.clone(), detector) })
     }
 
     /// Checks that the profile holds what these settings need.
@@ -137,10 +226,18 @@ impl Profile {
         Ok(())
     }
 
-    /// Checks that the profile has one weight for each of the model's heads.
+    /// Checks that the profile has one weight for each of the model's features.
     pub fn fits_shape(&self, model: &ModelId) -> Result<(), ProfileError> {
-        let (profile, model) = ((self.model.layers, self.model.heads), (model.layers, model.heads));
-        if profile == model { Ok(()) } else { Err(ProfileError::Shape { profile, model }) }
+        let [ours, theirs] = [&self.model, model].map(|model| (model.layers, model.heads));
+        if ours != theirs {
+            return Err(ProfileError::Shape { profile: ours, model: theirs });
+        }
+        match self.model.hidden_size.zip(model.hidden_size) {
+            Some((profile, model)) if profile != model && self.features() == Features::Hidden => {
+                Err(ProfileError::HiddenSize { profile, model })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Checks that the profile was made for this very model, as far as its fingerprint can tell.
@@ -165,6 +262,7 @@ impl Profile {
         let biases = self
             .detector
             .direction(score, key.epsilon)
+            .take(self.model.all_heads())
             .map(|sign| key.eta * if key.direction { sign } else { 1.0 });
         let edit: Edit = match key.prior {
             Prior::Decay => biases.map(|decay| HeadEdit { decay, ..HeadEdit::default() }).collect(),

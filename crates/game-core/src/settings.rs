@@ -204,7 +204,7 @@ impl Settings {
         SettingError::check("max_attempts", self.max_attempts, 1..=16)
     }
 
-    pub(crate) fn edit_key(&self, eta: f32) -> EditKey {
+    pub fn edit_key(&self, eta: f32) -> EditKey {
         EditKey { prior: self.prior, direction: self.direction, eta, epsilon: self.epsilon }
     }
 }

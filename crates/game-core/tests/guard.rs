@@ -7,7 +7,7 @@ use game_core::*;
 /// A score is the logistic of the first head's lookback ratio. The others only set directions.
 fn profile() -> Profile {
     let fingerprint = Fingerprint { config: String::new(), chat_template: None, weights: None };
-    let model = ModelId { name: "scripted".into(), layers: 1, heads: 3, fingerprint };
+    let model = ModelId { name: "scripted".into(), layers: 1, heads: 3, hidden_size: Some(2), fingerprint };
     let edit = Some(vec![vec![[0.0, 1.0, -1.0, 0.5].into(); 3]]);
     Lens { weights: vec![1.0, -0.5, 0.001], intercept: 0.0, threshold: 0.7, edit }
         .into_profile(model, String::new())
@@ -18,8 +18,10 @@ fn settings(mode: Mode, max_attempts: usize) -> Settings {
     Settings { mode, max_attempts, chunk_size: 2, ..profile().defaults }
 }
 
-fn stats(score: f32) -> [HeadStats; 3] {
-    [(score / (1.0 - score)).ln(), 0.0, 0.0].map(|lookback| HeadStats { lookback, ..HeadStats::default() })
+fn stats(score: f32) -> Reading {
+    let heads = [(score / (1.0 - score)).ln(), 0.0, 0.0]
+        .map(|lookback| HeadStats { lookback, ..HeadStats::default() });
+    Reading { heads: heads.into(), ..Reading::default() }
 }
 
 struct Run {
@@ -50,8 +52,8 @@ fn play(profile: Profile, settings: Settings, greedy: bool, passes: &[(u32, f32)
     let mut guard = Guard::new(Arc::new(profile), settings, greedy);
     let (mut plans, mut reread) = (vec![guard.plan(0)], false);
     for (index, &(token, score)) in passes.iter().enumerate() {
-        assert_eq!(guard.observe(token, &stats(score), false), Next::Continue);
-        match guard.observe(token, &stats(score), false) {
+        assert_eq!(guard.observe(token, stats(score), false), Next::Continue);
+        match guard.observe(token, stats(score), false) {
             Next::Continue => panic!("the chunk is full"),
             Next::Retry(plan) => plans.push(plan),
             Next::Reread => reread = true,
@@ -139,9 +141,10 @@ fn resample_makes_every_attempt() {
 fn a_detector_serves_only_the_edit_that_it_was_fitted_under() {
     let mut fitted = profile();
     let edit = EditKey { prior: Prior::Decay, direction: true, eta: 1.0, epsilon: 1e-4 };
-    fitted
-        .edited_detectors
-        .push(EditedDetector { edit, detector: Detector { weights: vec![-1.0, 0.0, 0.0], intercept: 0.0 } });
+    fitted.edited_detectors.push(EditedDetector {
+        edit,
+        detector: Detector { weights: vec![-1.0, 0.0, 0.0], intercept: 0.0, answer: None },
+    });
     let steer = settings(Mode::Steer, 1);
     let run = play(fitted.clone(), steer, true, &[(1, 0.9)]);
     assert!(run.scores(0.1) && run.verdict.raw_scores == [run.verdict.score]);
@@ -157,9 +160,9 @@ fn a_detector_serves_only_the_edit_that_it_was_fitted_under() {
 #[test]
 fn a_short_last_chunk_is_scored_on_its_own_tokens() {
     let mut guard = Guard::new(Arc::new(profile()), settings(Mode::Steer, 1), true);
-    assert_eq!(guard.observe(1, &stats(0.9), true), Next::Reread);
+    assert_eq!(guard.observe(1, stats(0.9), true), Next::Reread);
     assert!(matches!(
-        guard.observe(1, &stats(0.25), false),
+        guard.observe(1, stats(0.25), false),
         Next::Accept(Verdict { score: 0.2499..0.2501, .. })
     ));
 }

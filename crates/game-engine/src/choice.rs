@@ -34,8 +34,11 @@ impl Choice {
 
     /// How to choose the token after `tokens`.
     pub fn pick(&self, tokens: &[u32], plan: &Plan) -> Pick {
-        let Request { sampling, min_tokens, stop_token_ids, logprobs, n, .. } = &self.job.request;
+        let Request { sampling, min_tokens, stop_token_ids, n, .. } = &self.job.request;
         let output = &tokens[self.prompt.tokens.len()..];
+        if let Some(forced) = &self.job.forced {
+            return self.given(forced[output.len()]);
+        }
 
         let mut bias = sampling.logit_bias.clone();
         if sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 {
@@ -67,6 +70,10 @@ impl Choice {
             top_p: sampling.top_p,
             uniform,
         };
-        Pick { target: Target::Draw(draw), logprobs: *logprobs }
+        Pick { target: Target::Draw(draw), logprobs: self.job.logprobs }
+    }
+
+    pub fn given(&self, token: u32) -> Pick {
+        Pick { target: Target::Given(token), logprobs: self.job.logprobs }
     }
 }

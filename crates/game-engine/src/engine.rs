@@ -2,28 +2,30 @@
 
 use std::sync::{Arc, Mutex, mpsc};
 
-use game_core::{Mode, Profile, SettingError, Settings};
+use game_core::{Features, Mode, ModelId, Profile, ProfileError, SettingError, Settings};
 use game_kernels::BLOCK_SIZE;
 use tokio::sync::{Semaphore, watch};
 
 use crate::choice::Choice;
-use crate::job::Job;
+use crate::job::{Job, Work};
 use crate::text::Frontend;
-use crate::{Error, Event, Options, Request, StartError, Stats};
+use crate::{Error, Event, Options, Request, Response, StartError, Stats};
 
 /// A running model. Clones share it, and it stops when the last of them and its last generation are gone.
 #[derive(Clone)]
 pub struct Engine(pub(crate) Arc<Inner>);
 
+#[derive(Clone)]
 pub(crate) struct Inner {
     pub frontend: Arc<Frontend>,
     pub profile: Option<Arc<Profile>>,
     pub defaults: Settings,
+    pub identity: ModelId,
     pub max_model_len: usize,
     pub short_rope_len: Option<usize>,
     pub blocks: usize,
     pub queue: Arc<Semaphore>,
-    pub choice_tx: mpsc::Sender<Vec<Choice>>,
+    pub work_tx: mpsc::Sender<Work>,
     pub stats: Arc<Mutex<Stats>>,
     /// Closes when the model's thread ends.
     pub alive_rx: watch::Receiver<()>,
@@ -41,6 +43,14 @@ impl Engine {
         crate::load::start(&options)
     }
 
+    /// A handle on the same model, queue and cache, which guards with another profile.
+    pub fn with_profile(&self, profile: Profile) -> Result<Self, ProfileError> {
+        profile.check()?;
+        profile.fits_shape(&self.0.identity)?;
+        let (defaults, profile) = (profile.defaults, Some(Arc::new(profile)));
+        Ok(Self(Arc::new(Inner { profile, defaults, ..Inner::clone(&self.0) })))
+    }
+
     /// Checks, tokenizes and queues a request. Tokenizing takes time, so in async code use `spawn_blocking`.
     pub fn submit(&self, mut request: Request) -> Result<Generation, Error> {
         let Inner { frontend, max_model_len: limit, .. } = &*self.0;
@@ -48,7 +58,11 @@ impl Engine {
         let guard = self.guard(&request)?;
         let place_in_queue = self.0.queue.clone().try_acquire_owned().map_err(|_| Error::Overloaded)?;
 
-        let mut prompts = Vec::new();
+        let forced = request.response.take().map(|response| self.response_tokens(&response)).transpose()?;
+        if let Some(forced) = &forced {
+            request.max_tokens = Some(forced.len());
+        }
+        let (mut prompts, mut warnings) = (Vec::new(), Vec::new());
         for prompt in std::mem::take(&mut request.prompts) {
             let encoded = frontend.encode(&prompt, &request, *limit)?;
             let max_tokens = self.max_tokens(&request, prompt.param(), encoded.tokens.len())?;
@@ -60,6 +74,18 @@ impl Engine {
                     "game.chunk_size",
                     "is too large for this server's KV cache at this length; lower it or max_tokens",
                 ));
+            }
+            if let Some((profile, settings)) = &guard
+                && let Some(coverage) = &profile.coverage
+            {
+                let found = coverage.warnings(
+                    encoded.tokens.len(),
+                    request.sampling.temperature,
+                    settings.chunk_size,
+                );
+                warnings.push(found.collect());
+            } else {
+                warnings.push(Vec::new());
             }
             prompts.push((Arc::new(encoded), max_tokens));
         }
@@ -77,12 +103,22 @@ impl Engine {
         let (event_tx, event_rx) = tokio::sync::mpsc::unbounded_channel();
         let (n, choices) = (request.n, prompts.len() * request.n);
         let prompt_tokens = prompts.iter().map(|(prompt, _)| prompt.tokens.len()).sum();
-        let generation =
-            Generation { event_rx, unfinished: choices, choices, prompt_tokens, guarded: guard.is_some() };
+        let generation = Generation {
+            event_rx,
+            unfinished: choices,
+            choices,
+            prompt_tokens,
+            guarded: guard.is_some(),
+            warnings,
+        };
+        let reads_logprobs =
+            guard.as_ref().is_some_and(|(profile, _)| profile.features() >= Features::Logprobs);
 
         let job = Arc::new(Job {
+            logprobs: request.logprobs.or(reads_logprobs.then_some(0)),
             request,
             guard,
+            forced,
             seed,
             short_rope_len: self.0.short_rope_len,
             frontend: frontend.clone(),
@@ -93,12 +129,42 @@ impl Engine {
             let (prompt, max_tokens) = &prompts[index / n];
             Choice { job: job.clone(), prompt: Arc::clone(prompt), index, max_tokens: *max_tokens }
         };
-        self.0.choice_tx.send((0..choices).map(choice).collect()).map_err(|_| Error::Stopped)?;
+        self.0.work_tx.send(Work::Choices((0..choices).map(choice).collect())).map_err(|_| Error::Stopped)?;
         Ok(generation)
+    }
+
+    /// Counts a request's prompt tokens, and checks that its answers fit after them, without running it.
+    pub fn prompt_tokens(&self, request: &Request) -> Result<usize, Error> {
+        let response =
+            request.response.as_ref().map(|response| self.response_tokens(response)).transpose()?;
+        let max_tokens = response.map(|tokens| tokens.len()).or(request.max_tokens).unwrap_or(1);
+        let count = |prompt: &crate::Prompt| {
+            let len = self.0.frontend.encode(prompt, request, self.0.max_model_len)?.tokens.len();
+            self.check_length(prompt.param(), len, max_tokens).map(|()| len)
+        };
+        request.prompts.iter().map(count).sum()
+    }
+
+    pub fn response_tokens(&self, response: &Response) -> Result<Vec<u32>, Error> {
+        self.0.frontend.encode_response(response, self.0.max_model_len)
     }
 
     fn guard(&self, request: &Request) -> Result<Option<(Arc<Profile>, Settings)>, Error> {
         let in_game = |error: SettingError| Error::invalid(format!("game.{}", error.name), error.problem);
+        if request.response.is_some() {
+            let profile = self.0.profile.as_ref().and_then(|profile| profile.for_responses()).ok_or_else(|| {
+                let remedy = "give `game calibrate` rows of {prompt, response, spans} to fit one";
+                Error::invalid("response", format!("cannot be scored: the profile has no detector for text written elsewhere; {remedy}"))
+            })?;
+            let settings = profile.defaults.with(&request.game).map_err(in_game)?;
+            if settings.mode != Mode::Detect {
+                return Err(Error::invalid(
+                    "game.mode",
+                    "must be \"detect\" for a response that is already written",
+                ));
+            }
+            return Ok(Some((Arc::new(profile), settings)));
+        }
         let settings = self.0.defaults.with(&request.game).map_err(in_game)?;
         if settings.mode == Mode::Off {
             return Ok(None);
@@ -113,12 +179,23 @@ impl Engine {
     fn max_tokens(&self, request: &Request, param: &'static str, prompt_len: usize) -> Result<usize, Error> {
         let limit = self.0.max_model_len;
         let max_tokens = request.max_tokens.unwrap_or(limit.saturating_sub(prompt_len).max(1));
+        self.check_length(param, prompt_len, max_tokens)?;
+        SettingError::check("min_tokens", request.min_tokens, 0..=max_tokens)?;
+        Ok(max_tokens)
+    }
+
+    pub(crate) fn check_length(
+        &self,
+        param: &'static str,
+        prompt_len: usize,
+        max_tokens: usize,
+    ) -> Result<(), Error> {
+        let limit = self.0.max_model_len;
         if prompt_len.saturating_add(max_tokens) > limit {
             let problem = format!("the prompt has {prompt_len} and the answer needs room for {max_tokens}");
             return Err(Error::ContextLength { param, limit, problem });
         }
-        SettingError::check("min_tokens", request.min_tokens, 0..=max_tokens)?;
-        Ok(max_tokens)
+        Ok(())
     }
 
     /// The most tokens that a prompt and its answer may have together.
@@ -129,6 +206,15 @@ impl Engine {
     /// The settings of a request that changes none.
     pub fn defaults(&self) -> Settings {
         self.0.defaults
+    }
+
+    /// The model's name, shape and fingerprint.
+    pub fn identity(&self) -> &ModelId {
+        &self.0.identity
+    }
+
+    pub fn profile(&self) -> Option<&Profile> {
+        self.0.profile.as_deref()
     }
 
     /// A token's bytes, which need not be whole characters.
@@ -159,6 +245,8 @@ pub struct Generation {
     pub prompt_tokens: usize,
     /// Whether its deltas carry scored chunks.
     pub guarded: bool,
+    /// For each prompt, the ways in which the request lies outside what the profile was calibrated on.
+    pub warnings: Vec<Vec<String>>,
 }
 
 impl Generation {

@@ -38,7 +38,7 @@ pub enum StartError {
     Kernel(#[from] game_kernels::Error),
     #[error(
         "there is no profile for {model}, so its answers cannot be guarded. Pass --profile with one made by \
-         `game profile import` (or by `game calibrate`, which this release lacks), or pass --mode off to serve it unguarded"
+         `game calibrate` or `game profile import`, or pass --mode off to serve it unguarded"
     )]
     NoProfile { model: String },
     #[error("{0}")]

@@ -47,6 +47,8 @@ pub struct Chunk {
     pub attempts: usize,
     /// Every attempt, if the request has `trace`.
     pub tries: Option<Vec<Try>>,
+    /// What the detector read, if the request has `features`.
+    pub features: Option<Vec<f32>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -63,6 +65,8 @@ pub struct Finish {
     pub cached_tokens: usize,
     /// Tokens of rejected attempts, and of a withheld chunk.
     pub discarded_tokens: usize,
+    /// The probability that all that was delivered is faithful, if the profile has detectors for that.
+    pub score: Option<f32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

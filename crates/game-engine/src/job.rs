@@ -5,14 +5,26 @@ use std::sync::Arc;
 use game_core::{Guard, Profile, Settings};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
+use crate::choice::Choice;
+use crate::gradient::Gradient;
 use crate::text::Frontend;
 use crate::{Error, Event, Request};
+
+/// What the model's thread is sent.
+pub enum Work {
+    Choices(Vec<Choice>),
+    Gradient(Box<Gradient>),
+}
 
 pub struct Job {
     /// Its prompts have been moved out, and its `stop_token_ids` are sorted and include the model's own.
     pub request: Request,
     /// `None` in mode `off`.
     pub guard: Option<(Arc<Profile>, Settings)>,
+    /// The request's response, which decides every token.
+    pub forced: Option<Vec<u32>>,
+    /// What picks ask for: the request's log-probabilities, or those that a detector reads.
+    pub logprobs: Option<usize>,
     pub seed: i64,
     pub short_rope_len: Option<usize>,
     pub frontend: Arc<Frontend>,

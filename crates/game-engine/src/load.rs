@@ -140,20 +140,21 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
         options.max_running,
         options.draft,
     );
-    let (choice_tx, choice_rx) = mpsc::channel();
+    let (work_tx, work_rx) = mpsc::channel();
     let (alive_tx, alive_rx) = watch::channel(());
     let stats = Arc::new(Mutex::new(Stats::default()));
     let engine = Engine(Arc::new(Inner {
         frontend: Arc::new(frontend),
         profile: profile.map(Arc::new),
         defaults,
+        identity,
         max_model_len,
         short_rope_len: config.short_rope_len,
         blocks,
         queue: Arc::new(Semaphore::new(
             options.max_running.saturating_add(options.max_queue).min(Semaphore::MAX_PERMITS),
         )),
-        choice_tx,
+        work_tx,
         stats: stats.clone(),
         alive_rx,
     }));
@@ -161,7 +162,7 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
     // The pool lasts until it returns.
     pool.spawn(move || {
         let _alive_tx = alive_tx;
-        scheduler.run(choice_rx, &stats);
+        scheduler.run(work_rx, &stats);
     });
     Ok(engine)
 }

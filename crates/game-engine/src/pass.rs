@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use game_core::{HeadStats, Plan};
+use game_core::{Plan, Reading};
 use game_kernels::Logprobs;
 
 use crate::blocks::Table;
@@ -14,15 +14,15 @@ use crate::{FinishReason, Token};
 #[derive(Default)]
 pub struct Pass {
     pub plan: Plan,
-    /// For a re-read, the position after its last row. Its tokens are known, so it picks none.
+    /// For a re-read, the position after its last row. Its tokens are known.
     pub reread_end: Option<usize>,
     /// The whole sequence, as this pass continues it.
     pub tokens: Vec<u32>,
     /// How many of `tokens` have their row in `table`.
     pub cached: usize,
     pub table: Table,
-    /// Tokens that the guard has yet to be told of, with their statistics.
-    pub unobserved: VecDeque<(u32, Vec<HeadStats>)>,
+    /// Tokens that the guard has yet to be told of, with their readings.
+    pub unobserved: VecDeque<(u32, Reading)>,
 
     pub output: Vec<Token>,
     pub text: String,
@@ -45,6 +45,7 @@ impl Pass {
     pub fn push(&mut self, choice: &Choice, token: u32, logprob: Option<Logprobs>) {
         let request = &choice.job.request;
         self.tokens.push(token);
+        let logprob = request.logprobs.and(logprob);
         self.output.push(Token { id: token, offset: self.detokenizer.offset(), logprob });
 
         let is_stop = request.stop_token_ids.binary_search(&token).is_ok();

@@ -20,13 +20,17 @@ pub fn read(path: &Path) -> Result<Profile, StartError> {
     Ok(Profile::from_json(&read_text(path)?).map_err(|error| Error::file(path, error))?)
 }
 
-/// Writes the whole file or none of it.
 pub fn write(profile: &Profile, path: &Path) -> Result<(), StartError> {
+    write_whole(path, profile.to_json().as_bytes())
+}
+
+/// Writes the whole file or none of it.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<(), StartError> {
     let write = || -> std::io::Result<()> {
         // Not `NamedTempFile::new_in`, whose files only their owner can read.
         let mut file = tempfile::Builder::new()
             .make_in(path.parent().unwrap_or(path), |path| std::fs::File::create_new(path))?;
-        file.write_all(profile.to_json().as_bytes())?;
+        file.write_all(bytes)?;
         file.as_file().sync_all()?;
         file.persist(path)?;
         Ok(())

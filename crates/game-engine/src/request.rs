@@ -43,6 +43,14 @@ impl Prompt {
     }
 }
 
+/// An answer to read, in place of writing one.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Response {
+    /// Control tokens in it stay text.
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
     /// 0 is greedy.
@@ -97,6 +105,10 @@ pub struct Request {
     /// The end of a text or token prompt that counts as generated text.
     pub cue: Option<String>,
     pub trace: bool,
+    /// Whether chunks carry their features.
+    pub features: bool,
+    /// It is scored by the profile's detector for responses, in mode `detect`.
+    pub response: Option<Response>,
 }
 
 impl Request {
@@ -121,6 +133,8 @@ impl Request {
             game: Overrides::default(),
             cue: None,
             trace: false,
+            features: false,
+            response: None,
         }
     }
 

@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::sync::{Mutex, mpsc};
 use std::time::Instant;
 
+use game_core::Reading;
 use game_kernels::{BLOCK_SIZE, Batch};
 use game_model::Model;
 
 use crate::Error;
 use crate::blocks::Blocks;
-use crate::choice::Choice;
+use crate::job::Work;
 use crate::pace::Pace;
 use crate::prefix::common_len;
 use crate::sequence::{Extra, Sequence};
@@ -80,9 +81,9 @@ impl Scheduler {
     }
 
     /// Runs until every sender is gone and no work is left.
-    pub fn run(mut self, choice_rx: mpsc::Receiver<Vec<Choice>>, stats: &Mutex<Stats>) {
+    pub fn run(mut self, work_rx: mpsc::Receiver<Work>, stats: &Mutex<Stats>) {
         loop {
-            self.waiting.extend(choice_rx.try_iter().flatten().map(Sequence::new));
+            work_rx.try_iter().for_each(|work| self.receive(work));
             self.retire();
             let (running, waiting) = (self.running.len(), self.waiting.len());
             *stats.lock().expect("no holder panics") =
@@ -92,8 +93,15 @@ impl Scheduler {
                 continue;
             }
             assert_eq!(self.blocks.in_use(), 0, "blocks have leaked");
-            let Ok(choices) = choice_rx.recv() else { return };
-            self.waiting.extend(choices.into_iter().map(Sequence::new));
+            let Ok(work) = work_rx.recv() else { return };
+            self.receive(work);
+        }
+    }
+
+    fn receive(&mut self, work: Work) {
+        match work {
+            Work::Choices(choices) => self.waiting.extend(choices.into_iter().map(Sequence::new)),
+            Work::Gradient(gradient) => gradient.run(&mut *self.model, &mut self.blocks),
         }
     }
 
@@ -134,8 +142,17 @@ impl Scheduler {
         };
         // Backwards, so that each sequence's early passes come before its active one.
         for Scheduled { sequence, pass, rows: range } in scheduled.into_iter().rev() {
-            let stats = |row: usize| if rows[row].stats { self.model.stats(row) } else { &[] };
-            let results = range.clone().map(|row| (&rows[row], picked[row].take(), stats(row)));
+            let reading = |row: usize| {
+                let (heads, hidden) = (self.model.stats(row).into(), self.model.hidden(row).into());
+                Reading { heads, hidden, logprob: 0.0 }
+            };
+            let results = range.clone().map(|row| {
+                (
+                    &rows[row],
+                    picked[row].take(),
+                    if rows[row].stats { reading(row) } else { Reading::default() },
+                )
+            });
             let taken = self.running[sequence].advance(pass, results, &mut self.blocks);
             self.stats.wasted_rows += (range.len() - taken) as u64;
         }

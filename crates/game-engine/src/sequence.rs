@@ -6,7 +6,7 @@ mod speculate;
 use std::ops::Range;
 
 use game_core::{Edit, Guard, Plan};
-use game_kernels::{Batch, Logprobs, Pick, Row, Segment, Target};
+use game_kernels::{Batch, Logprobs, Row, Segment};
 
 pub use self::speculate::Extra;
 use crate::Error;
@@ -42,6 +42,8 @@ pub struct Sequence {
     chunks_retried: usize,
     cached_tokens: Option<usize>,
     discarded_tokens: usize,
+    /// Over delivered chunks, the sum of their answer logits times their tokens. `None` once one has none.
+    answer_logits: Option<f32>,
     finished: bool,
 }
 
@@ -61,6 +63,7 @@ impl Sequence {
             chunks_retried: 0,
             cached_tokens: None,
             discarded_tokens: 0,
+            answer_logits: Some(0.0),
             finished: false,
             choice,
         };
@@ -78,11 +81,13 @@ impl Sequence {
 
     /// The positions that must run before the sequence can go further.
     pub fn pending(&self) -> Range<usize> {
-        self.passes[self.active].pending()
+        let pending = self.passes[self.active].pending();
+        if self.choice.job.forced.is_some() { pending.start..self.choice.max_len() - 1 } else { pending }
     }
 
+    /// A given response is read as a prompt is: many rows at a time.
     pub fn is_prefilling(&self) -> bool {
-        self.pending().start + 1 < self.accepted
+        self.pending().start + 1 < self.accepted || self.choice.job.forced.is_some()
     }
 
     /// Whether retries have made the chunk late, so that prefill should wait for it, though not for long.
@@ -99,7 +104,11 @@ impl Sequence {
         if position + 1 < self.accepted {
             return self.scored().is_some_and(|scored| position >= scored);
         }
-        self.choice.max_tokens > 0 && self.passes[self.active].reread_end.is_none()
+        self.choice.max_tokens > 0 && (!self.is_rereading() || self.choice.job.logprobs.is_some())
+    }
+
+    fn is_rereading(&self) -> bool {
+        self.passes[self.active].reread_end.is_some()
     }
 
     /// The tokens whose rows, once run, are the same for every request: settled, and before any edit.
@@ -161,6 +170,10 @@ impl Sequence {
         };
         let known = pass.tokens.len();
         pass.tokens.extend(&extra[usize::from(count == 0)..]);
+        if let Some(forced) = &self.choice.job.forced {
+            let unread = &forced[known - self.choice.prompt.tokens.len()..];
+            pass.tokens.extend(&unread[..positions.end.saturating_sub(known)]);
+        }
         let rows = batch.push(segment, positions.map(|position| self.row(&self.passes[index], position)));
         self.passes[index].tokens.truncate(known);
         Some(rows)
@@ -176,16 +189,15 @@ impl Sequence {
     fn row(&self, pass: &Pass, position: usize) -> Row {
         let token = pass.tokens[position];
         if position + 1 >= self.accepted {
-            let pick =
-                self.picks_at(position).then(|| self.choice.pick(&pass.tokens[..=position], &pass.plan));
+            let pick = self.picks_at(position).then(|| match pass.reread_end {
+                Some(_) => self.choice.given(pass.tokens[position + 1]),
+                None => self.choice.pick(&pass.tokens[..=position], &pass.plan),
+            });
             return Row { token, edit: pass.plan.edit.clone(), stats: self.guard.is_some(), pick };
         }
         let later = &self.edits[self.edits.partition_point(|(rows, _)| rows.end <= position)..];
         let edit = later.first().filter(|(rows, _)| rows.contains(&position)).map(|(_, edit)| edit.clone());
-        let given = || Pick {
-            target: Target::Given(pass.tokens[position + 1]),
-            logprobs: self.choice.job.request.logprobs,
-        };
+        let given = || self.choice.given(pass.tokens[position + 1]);
         Row { token, edit, stats: false, pick: self.picks_at(position).then(given) }
     }
 

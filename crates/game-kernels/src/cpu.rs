@@ -1,12 +1,25 @@
 //! The tuned CPU back end. It runs on the rayon pool that it is called from.
 
+macro_rules! with_cache {
+    ($any:expr, $cache:ident => $body:expr) => {
+        match $any {
+            AnyCache::Half($cache) => $body,
+            AnyCache::Full($cache) => $body,
+        }
+    };
+}
+
 mod attention;
+mod backward;
 mod bytes;
 mod cache;
+mod dense;
 mod dot;
+mod encoder;
 mod math;
 mod matrix;
 mod memory;
+mod parts;
 mod portable;
 mod product;
 mod sample;
@@ -21,13 +34,15 @@ use rayon::prelude::*;
 
 use self::attention::{Attention, Tile};
 use self::cache::{Cache, Layout};
-use self::matrix::Matrix;
-use self::memory::{Rows, Shared};
+pub use self::encoder::{Disentangled, Encoder};
+pub use self::matrix::Matrix;
+pub use self::memory::Rows;
+use self::memory::Shared;
 use self::product::Products;
 pub(crate) use self::sample::pick;
 pub use self::simd::Isa;
 use self::simd::{Kernel, Simd};
-use crate::{Batch, Geometry, Ops, Pick, Picked, Precision, Result, Weights};
+use crate::{Backward, Batch, Geometry, Ops, Pick, Picked, Precision, Result, Weights};
 
 /// Element-wise work on fewer rows than this is not worth handing to another thread.
 const ROWS_PER_TASK: usize = 8;
@@ -35,15 +50,6 @@ const ROWS_PER_TASK: usize = 8;
 enum AnyCache {
     Half(Cache<f16>),
     Full(Cache<f32>),
-}
-
-macro_rules! with_cache {
-    ($any:expr, $cache:ident => $body:expr) => {
-        match $any {
-            AnyCache::Half($cache) => $body,
-            AnyCache::Full($cache) => $body,
-        }
-    };
 }
 
 pub struct Cpu {
@@ -57,6 +63,8 @@ pub struct Cpu {
     tiles: Vec<Tile>,
     stats: Vec<HeadStats>,
     hidden: Rows,
+    /// What the backward pass needs, while it is being recorded.
+    tape: Option<Vec<Rows>>,
 }
 
 impl Cpu {
@@ -76,6 +84,7 @@ impl Cpu {
             tiles: Vec::new(),
             stats: Vec::new(),
             hidden: Rows::default(),
+            tape: None,
         })
     }
 
@@ -136,6 +145,7 @@ impl Ops for Cpu {
     }
 
     fn rms_norm(&mut self, x: &Rows, weight: &Vec<f32>, out: &mut Rows) -> Result<()> {
+        self.save(x);
         out.reshape(x.len, x.width);
         for_each_row(out, |row, out| {
             self.isa.run(Norm { x: x.row(row), weight, eps: self.geometry.norm_eps, out })
@@ -144,12 +154,13 @@ impl Ops for Cpu {
     }
 
     fn linear(&mut self, x: &Rows, matrix: &Matrix, out: &mut Rows) -> Result<()> {
-        self.products.multiply(self.isa, x, matrix, out.reshape(x.len, matrix.outputs), false);
+        let gates = self.tape.as_mut().filter(|_| matrix.gated).map(|tape| tape.push_mut(Rows::default()));
+        self.products.multiply(self.isa, x, matrix, out.reshape(x.len, matrix.outputs), false, gates);
         Ok(())
     }
 
     fn add_linear(&mut self, x: &Rows, matrix: &Matrix, residual: &mut Rows) -> Result<()> {
-        self.products.multiply(self.isa, x, matrix, residual.values_mut(), true);
+        self.products.multiply(self.isa, x, matrix, residual.values_mut(), true, None);
         Ok(())
     }
 
@@ -160,6 +171,9 @@ impl Ops for Cpu {
         qk_norm: Option<&[Vec<f32>; 2]>,
         qkv: &mut Rows,
     ) -> Result<()> {
+        if qk_norm.is_some() {
+            self.save(qkv);
+        }
         for_each_row(qkv, |row, qkv| {
             self.isa.run(Rotate { geometry: &self.geometry, angles: self.angles.row(row), qk_norm, qkv })
         });
@@ -177,6 +191,7 @@ impl Ops for Cpu {
     ) -> Result<()> {
         // Threads write to the places that these name, so they must be distinct.
         assert!(queries.is_sorted_by(|a, b| a < b));
+        self.save(qkv);
         let geometry = &self.geometry;
         let out = Shared::new(out.reshape(queries.len(), geometry.heads * geometry.head_dim));
         let stats = Shared::new(&mut self.stats);
@@ -198,6 +213,7 @@ impl Ops for Cpu {
     }
 
     fn pick(&mut self, logits: &Rows, picks: &[&Pick]) -> Result<Vec<Picked>> {
+        self.save(logits);
         Ok(picks.par_iter().enumerate().map(|(row, how)| pick(self.isa, logits.row(row), how)).collect())
     }
 
@@ -207,6 +223,10 @@ impl Ops for Cpu {
 
     fn hidden(&self, row: usize) -> &[f32] {
         self.hidden.row(row)
+    }
+
+    fn backward(&mut self) -> Option<&mut dyn Backward<Self>> {
+        Some(self)
     }
 }
 
@@ -246,10 +266,7 @@ impl Kernel for Rotate<'_> {
             if let Some(weights) = self.qk_norm {
                 math::rms_norm(head, &weights[usize::from(index >= heads)], norm_eps);
             }
-            let (low, high) = head.split_at_mut(sines.len());
-            for ((low, high), (sin, cos)) in low.iter_mut().zip(high).zip(sines.iter().zip(cosines)) {
-                (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
-            }
+            math::rotate(head, sines.iter().copied().zip(cosines.iter().copied()));
         }
         let scale = (head_dim as f32).sqrt().recip();
         self.qkv[..heads * head_dim].iter_mut().for_each(|x| *x *= scale);

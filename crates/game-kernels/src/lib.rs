@@ -3,14 +3,16 @@
 //! [`Plain`] states each one in candle, as the oracle. [`Cpu`] is the tuned path. This is the only
 //! crate with unsafe code.
 
+mod backward;
 mod batch;
 mod cpu;
 mod ops;
 mod pick;
 mod plain;
 
+pub use backward::{Backward, Pull};
 pub use batch::{BLOCK_SIZE, Batch, BlockId, Row, Segment};
-pub use cpu::{Cpu, Isa};
+pub use cpu::{Cpu, Disentangled, Encoder, Isa, Matrix, Rows};
 pub use ops::{Error, Geometry, Ops, Precision, Result, Rope, Weights};
 pub use pick::{Draw, Logprobs, Pick, Picked, Target};
 pub use plain::Plain;

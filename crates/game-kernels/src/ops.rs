@@ -1,6 +1,6 @@
 use game_core::HeadStats;
 
-use crate::{Batch, Pick, Picked};
+use crate::{Backward, Batch, Pick, Picked};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -139,4 +139,12 @@ pub trait Ops: Send {
 
     /// What [`Ops::watch`] kept in this step, for a row that asked for statistics.
     fn hidden(&self, row: usize) -> &[f32];
+
+    /// `None` for a back end that has no backward pass.
+    fn backward(&mut self) -> Option<&mut dyn Backward<Self>>
+    where
+        Self: Sized,
+    {
+        None
+    }
 }

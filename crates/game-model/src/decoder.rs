@@ -1,12 +1,16 @@
 //! The decoder, written once over [`Ops`]. Families differ only by [`Config`].
 
-use game_core::HeadStats;
-use game_kernels::{Batch, Geometry, Ops, Picked, Weights};
+mod backward;
+
+use game_core::{HeadEdit, HeadStats};
+use game_kernels::{Batch, Geometry, Ops, Picked, Pull, Weights};
 
 use crate::{Checkpoint, Config, Result};
 
 /// Rows whose logits are held at once, which bounds the memory of scoring a prompt.
 const LOGIT_ROWS: usize = 48;
+
+pub type Objective<'a> = Box<dyn FnOnce(Vec<Picked>) -> Vec<Pull> + 'a>;
 
 /// A model, as the engine sees it.
 pub trait Model: Send {
@@ -18,14 +22,18 @@ pub trait Model: Send {
 
     /// The same row's hidden state, two thirds of the way through the layers.
     fn hidden(&self, row: usize) -> &[f32];
+
+    /// Runs a batch whose every row has a pick, asks `objective` what to pull each towards, and
+    /// returns the gradient of the rows' edit. `None` if the back end has no backward pass.
+    fn gradient(&mut self, batch: &Batch, objective: Objective) -> Result<Option<Vec<HeadEdit>>>;
 }
 
 /// A linear layer, made by stacking the checkpoint's `parts`, each a name and its rows.
 pub(crate) struct Projection {
     pub parts: Vec<(String, usize)>,
     pub columns: usize,
-    bias: bool,
-    gated: bool,
+    pub bias: bool,
+    pub gated: bool,
 }
 
 /// A layer's `qkv_proj`, `o_proj`, `gate_up_proj` and `down_proj`.
@@ -55,6 +63,14 @@ pub(crate) fn projections(config: &Config, layer: usize) -> [Projection; 4] {
 
 impl Projection {
     fn load<O: Ops>(&self, ops: &O, checkpoint: &Checkpoint) -> Result<O::Matrix> {
+        self.pack(checkpoint, |weights| ops.matrix(weights))
+    }
+
+    pub fn pack<M>(
+        &self,
+        checkpoint: &Checkpoint,
+        pack: impl Fn(&Weights) -> game_kernels::Result<M>,
+    ) -> Result<M> {
         let (mut tensors, mut bias, mut rows) = (Vec::new(), Vec::new(), 0);
         for (name, len) in &self.parts {
             tensors.push((
@@ -79,7 +95,7 @@ impl Projection {
             }
             Ok(())
         };
-        Ok(ops.matrix(&Weights {
+        Ok(pack(&Weights {
             rows,
             columns: self.columns,
             bias: self.bias.then_some(bias),
@@ -124,6 +140,8 @@ impl<O: Ops> Layer<O> {
 
 pub struct Decoder<O: Ops> {
     ops: O,
+    heads: usize,
+    hidden_size: usize,
     embed_tokens: O::Matrix,
     layers: Vec<Layer<O>>,
     norm: O::Vector,
@@ -150,6 +168,8 @@ impl<O: Ops> Decoder<O> {
                 .collect::<Result<_>>()?,
             norm: ops.vector(checkpoint.vector("model.norm.weight", config.hidden_size)?)?,
             buffers: Default::default(),
+            heads: config.geometry.heads,
+            hidden_size: config.hidden_size,
             ops,
         })
     }
@@ -211,5 +231,16 @@ impl<O: Ops> Model for Decoder<O> {
 
     fn hidden(&self, row: usize) -> &[f32] {
         self.ops.hidden(row)
+    }
+
+    fn gradient(&mut self, batch: &Batch, objective: Objective) -> Result<Option<Vec<HeadEdit>>> {
+        assert!(batch.rows().iter().all(|row| row.pick.is_some()));
+        let Some(ops) = self.ops.backward() else { return Ok(None) };
+        ops.record(true);
+        let picked = self.step(batch);
+        let gradient = picked
+            .and_then(|picked| self.backward(batch, &objective(picked.into_iter().flatten().collect())));
+        self.ops.backward().into_iter().for_each(|ops| ops.record(false));
+        gradient.map(Some)
     }
 }

@@ -36,7 +36,7 @@ pub fn identify(
             .map(|template| hash(template.replace("\r\n", "\n").trim_end().as_bytes())),
         weights: checkpoint.map(|checkpoint| sample_weights(config, checkpoint)).transpose()?,
     };
-    Ok(ModelId { name: name.to_owned(), layers, heads, fingerprint })
+    Ok(ModelId { name: name.to_owned(), layers, heads, hidden_size: Some(*hidden_size), fingerprint })
 }
 
 /// The start of every projection, since a merged adapter may change only some of them.

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod config;
+mod deberta;
 mod decoder;
 mod files;
 mod fingerprint;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 pub use checkpoint::Checkpoint;
 pub use config::Config;
+pub use deberta::Deberta;
 pub use decoder::{Decoder, Model};
 pub use files::{ModelFiles, read_text};
 pub use fingerprint::identify;

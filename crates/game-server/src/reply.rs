@@ -104,6 +104,15 @@ impl Reply {
         let game = (self.generation.guarded && !parts.is_empty()).then(|| wire::Game {
             chunks: parts.iter_mut().flat_map(|part| std::mem::take(&mut part.chunks)).collect(),
             discarded_tokens: parts.iter().map(|part| Some(part.finish?.discarded_tokens)).sum(),
+            answers: parts
+                .iter()
+                .filter_map(|part| Some(wire::Answer { choice: part.choice, score: part.finish?.score? }))
+                .collect(),
+            warnings: parts
+                .iter()
+                .filter(|part| part.finish.is_some())
+                .flat_map(|part| self.generation.warnings[part.choice / self.n].clone())
+                .collect(),
         });
         Body {
             id: self.id.clone(),

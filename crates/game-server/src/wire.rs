@@ -1,5 +1,7 @@
 //! Reply bodies. A stream's frames and a plain reply share one shape.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -89,6 +91,16 @@ pub struct Game {
     pub chunks: Vec<Chunk>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub discarded_tokens: Option<usize>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub answers: Vec<Answer>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub warnings: BTreeSet<String>,
+}
+
+#[derive(Serialize)]
+pub struct Answer {
+    pub choice: usize,
+    pub score: f32,
 }
 
 #[derive(Serialize)]

@@ -1,6 +1,6 @@
 //! What a step's results mean: tokens, the guard's decisions, and events for the client.
 
-use game_core::{HeadStats, Next, OnFlag, Plan, Verdict};
+use game_core::{Next, OnFlag, Plan, Reading, Verdict, sigmoid};
 use game_kernels::{Picked, Row};
 
 use super::Sequence;
@@ -14,11 +14,11 @@ impl Sequence {
     pub fn advance<'a>(
         &mut self,
         index: usize,
-        results: impl Iterator<Item = (&'a Row, Option<Picked>, &'a [HeadStats])>,
+        results: impl Iterator<Item = (&'a Row, Option<Picked>, Reading)>,
         blocks: &mut Blocks,
     ) -> usize {
         let (was_prefilling, mut taken) = (self.is_prefilling(), 0);
-        for (row, picked, stats) in results {
+        for (row, picked, reading) in results {
             let pass = &mut self.passes[index];
             if self.finished || row.token != pass.tokens[pass.cached] {
                 break;
@@ -34,7 +34,7 @@ impl Sequence {
                     self.echo.iter_mut().zip(logprobs).for_each(|(scored, logprobs)| scored.push(logprobs));
                 }
                 picked => {
-                    if !self.take(index, picked, stats, blocks) {
+                    if !self.take(index, picked, reading, blocks) {
                         break;
                     }
                 }
@@ -51,7 +51,7 @@ impl Sequence {
         &mut self,
         index: usize,
         picked: Option<Picked>,
-        stats: &[HeadStats],
+        mut reading: Reading,
         blocks: &mut Blocks,
     ) -> bool {
         self.send_echo();
@@ -61,12 +61,15 @@ impl Sequence {
         }
         let pass = &mut self.passes[index];
         if let Some(Picked { token: Some(token), logprobs }) = picked {
-            pass.push(&self.choice, token, logprobs);
+            reading.logprob = logprobs.as_ref().map_or(0.0, |logprobs| logprobs.chosen);
+            if pass.reread_end.is_none() {
+                pass.push(&self.choice, token, logprobs);
+            }
         }
         if self.guard.is_none() {
             return self.accept(0, None, blocks);
         }
-        pass.unobserved.push_back((pass.tokens[pass.cached], stats.to_vec()));
+        pass.unobserved.push_back((pass.tokens[pass.cached], reading));
         if index > self.active {
             return pass.room(&self.choice) > 0;
         }
@@ -74,9 +77,9 @@ impl Sequence {
         // The guard's next pass may have run early, in part or whole.
         while let Some(guard) = &mut self.guard
             && let pass = &mut self.passes[self.active]
-            && let Some((token, stats)) = pass.unobserved.pop_front()
+            && let Some((token, reading)) = pass.unobserved.pop_front()
         {
-            match guard.observe(token, &stats, pass.finish.is_some() && pass.unobserved.is_empty()) {
+            match guard.observe(token, reading, pass.finish.is_some() && pass.unobserved.is_empty()) {
                 Next::Continue => {}
                 Next::Retry(plan) => self.begin_pass(Some(plan), blocks),
                 Next::Reread => self.begin_pass(None, blocks),
@@ -112,7 +115,7 @@ impl Sequence {
 
     /// Settles the chunk on the guard's verdict, and says whether the sequence goes on from its rows.
     fn keep(&mut self, verdict: Verdict, blocks: &mut Blocks) -> bool {
-        let Verdict { score, flagged, raw_scores, kept } = verdict;
+        let Verdict { score, flagged, raw_scores, kept, answer_logit, features } = verdict;
         let attempts = &self.passes[..raw_scores.len()];
         let tries = attempts.iter().zip(raw_scores).map(|(pass, raw_score)| Try {
             text: pass.text.clone(),
@@ -126,6 +129,7 @@ impl Sequence {
             flagged,
             attempts: attempts.len(),
             tries: job.request.trace.then(|| tries.collect()),
+            features: job.request.features.then_some(features),
         };
         self.chunks += 1;
         self.chunks_retried += usize::from(attempts.len() > 1);
@@ -140,6 +144,8 @@ impl Sequence {
             self.deliver(Pass::default(), None, Some(FinishReason::ContentFilter));
             return false;
         }
+        let tokens = attempts[kept].output.len() as f32;
+        self.answer_logits = self.answer_logits.zip(answer_logit).map(|(sum, logit)| sum + logit * tokens);
         self.accept(kept, Some(chunk), blocks)
     }
 
@@ -181,10 +187,13 @@ impl Sequence {
     }
 
     fn deliver(&mut self, pass: Pass, chunk: Option<Chunk>, reason: Option<FinishReason>) {
+        let tokens = self.accepted - self.choice.prompt.tokens.len();
+        let logits = self.answer_logits.filter(|_| self.guard.is_some() && tokens > 0);
         let finish = reason.map(|reason| Finish {
             reason,
             cached_tokens: self.cached_tokens.unwrap_or(0),
             discarded_tokens: self.discarded_tokens,
+            score: logits.map(|sum| sigmoid(sum / tokens as f32)),
         });
         self.finished = finish.is_some();
         self.choice.job.send(Ok(Event::Delta(Delta {

@@ -14,7 +14,7 @@ pub struct Extra {
 impl Sequence {
     pub fn extras(&self) -> Vec<Extra> {
         let mut extras = Vec::new();
-        if self.is_prefilling() || !self.picks_at(self.pending().start) {
+        if self.is_prefilling() || self.is_rereading() || self.choice.max_tokens == 0 {
             return extras;
         }
         let mut needed = 1.0;

@@ -10,7 +10,7 @@ use super::template::ChatTemplate;
 use super::tokenizer::{Spanned, Tokenizer};
 use super::vocabulary::Vocabulary;
 use crate::request::check_tokens;
-use crate::{Error, Message, Prompt, Request};
+use crate::{Error, Message, Prompt, Request, Response};
 
 pub struct Encoded {
     pub tokens: Vec<u32>,
@@ -85,18 +85,14 @@ impl Frontend {
         let param = prompt.param();
         let cue = request.cue.as_deref();
         let encode_text = |text: &str, cue_start: usize, mark: Option<char>, add_special_tokens: bool| {
-            if let Some(count) = self.tokenizer.far_over(text, limit) {
-                return Err(Error::ContextLength {
-                    param,
-                    limit,
-                    problem: format!("the prompt has at least {count}"),
-                });
-            }
-            let tokens =
-                self.tokenizer.encode(text, mark, request.add_special_tokens.unwrap_or(add_special_tokens));
-            let tokens =
-                tokens.map_err(|error| Error::invalid(param, format!("cannot be tokenized: {error}")))?;
-            Ok(Encoded {
+            let tokens = self.tokenize(
+                param,
+                text,
+                mark,
+                request.add_special_tokens.unwrap_or(add_special_tokens),
+                limit,
+            )?;
+            Ok::<_, Error>(Encoded {
                 context_len: context_len(&tokens, cue_start),
                 echo: request.echo.then(|| echo_text(text, mark, &tokens)),
                 tokens: tokens.into_iter().map(|(id, _)| id).collect(),
@@ -127,6 +123,43 @@ impl Frontend {
         }
         check_tokens(param, &encoded.tokens, self.vocabulary().len())?;
         Ok(encoded)
+    }
+
+    pub fn encode_response(&self, response: &Response, limit: usize) -> Result<Vec<u32>, Error> {
+        let tokens = match response {
+            Response::Tokens(tokens) => tokens.clone(),
+            Response::Text(text) => {
+                let mark = unused_mark("response", text)?;
+                let spanned =
+                    self.tokenize("response", &self.tokenizer.escape(text, mark), Some(mark), false, limit)?;
+                spanned.into_iter().map(|(id, _)| id).collect()
+            }
+        };
+        if tokens.is_empty() {
+            return Err(Error::invalid("response", "must not be empty"));
+        }
+        check_tokens("response", &tokens, self.vocabulary().len())?;
+        Ok(tokens)
+    }
+
+    fn tokenize(
+        &self,
+        param: &'static str,
+        text: &str,
+        mark: Option<char>,
+        add_special_tokens: bool,
+        limit: usize,
+    ) -> Result<Spanned, Error> {
+        if let Some(count) = self.tokenizer.far_over(text, limit) {
+            let what = if param == "response" { param } else { "prompt" };
+            return Err(Error::ContextLength {
+                param,
+                limit,
+                problem: format!("the {what} has at least {count}"),
+            });
+        }
+        let tokens = self.tokenizer.encode(text, mark, add_special_tokens);
+        tokens.map_err(|error| Error::invalid(param, format!("cannot be tokenized: {error}")))
     }
 
     fn adopt(&self, tokens: &[u32], cue: Option<&str>, echo: bool) -> Result<Encoded, Error> {
@@ -177,13 +210,7 @@ impl Frontend {
         if messages.is_empty() {
             return Err(refuse("must not be empty".into()));
         }
-        // A private-use character that the request lacks, so that dropping it loses nothing.
-        let everything = serde_json::json!([messages, kwargs]).to_string();
-        let used: HashSet<char> = everything.chars().filter(|&c| c >= '\u{F0000}').collect();
-        let mark = ('\u{F0000}'..=char::MAX)
-            .find(|c| !used.contains(c))
-            .ok_or_else(|| refuse("use every private-use character".into()))?;
-
+        let mark = unused_mark("messages", &serde_json::json!([messages, kwargs]).to_string())?;
         let escape = |text: &str| self.tokenizer.escape(text, mark);
         let escaped = |message: &Message| Message {
             role: escape(&message.role),
@@ -230,6 +257,13 @@ impl Frontend {
         let cue_start = text.len() - cue_len;
         Ok((text, cue_start, mark))
     }
+}
+
+/// A private-use character that `text` lacks, so that dropping it loses nothing.
+fn unused_mark(param: &str, text: &str) -> Result<char, Error> {
+    let used: HashSet<char> = text.chars().filter(|&c| c >= '\u{F0000}').collect();
+    let unused = ('\u{F0000}'..=char::MAX).find(|c| !used.contains(c));
+    unused.ok_or_else(|| Error::invalid(param, "must not use every private-use character"))
 }
 
 fn not_a_suffix() -> Error {

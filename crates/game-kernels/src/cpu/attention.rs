@@ -5,18 +5,16 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use game_core::{HeadEdit, HeadStats};
+use game_core::HeadStats;
 use rayon::prelude::*;
 
 use super::cache::Cache;
 use super::dot::{Float, Prefetch, Step, TILE, dot, with_rows};
 use super::math::{self, each};
 use super::memory::{Rows, Shared, grown};
+use super::parts::Parts;
 use super::simd::{Isa, Kernel, LANES, Simd};
 use crate::{BLOCK_SIZE, Batch, BlockId, Geometry};
-
-/// `exp` of more would overflow, and this already leaves all of the context's mass on one key.
-const MAX_SHARPEN: f32 = 40.0;
 
 thread_local! {
     static SCORES: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
@@ -232,53 +230,6 @@ impl<T: Float> Keys<'_, T> {
             for (out, sum) in out.iter_mut().zip(sums) {
                 *out = simd.floats(sum);
             }
-        }
-    }
-}
-
-/// How a query's visible keys divide into sink, context and generated text.
-struct Parts {
-    first_key: usize,
-    /// The context without the sink, as indices among the visible keys.
-    context: Range<usize>,
-}
-
-impl Parts {
-    #[inline(always)]
-    fn new(visible: &Range<usize>, context_len: usize) -> Self {
-        let end = context_len.clamp(visible.start, visible.end) - visible.start;
-        Self { first_key: visible.start, context: usize::from(visible.start == 0 && end > 0)..end }
-    }
-
-    #[inline(always)]
-    fn edit(&self, scores: &mut [f32], edit: &HeadEdit) {
-        let context = &mut scores[self.context.clone()];
-        if edit.sharpen != 0.0 {
-            let (top, factor) = (math::max(context), edit.sharpen.min(MAX_SHARPEN).exp());
-            context.iter_mut().for_each(|score| *score = top + factor * (*score - top));
-        }
-        context.iter_mut().for_each(|score| *score += edit.flat);
-        scores[..self.context.start].iter_mut().for_each(|sink| *sink += edit.sink);
-        if edit.decay != 0.0 {
-            for (score, position) in scores.iter_mut().zip(self.first_key as i32 + 1..) {
-                *score += edit.decay / position as f32;
-            }
-        }
-    }
-
-    /// `weights` sum to `total`.
-    #[inline(always)]
-    fn stats(&self, weights: &[f32], total: f32) -> HeadStats {
-        let (context, generated) = (&weights[self.context.clone()], &weights[self.context.end..]);
-        let (on_sink, on_context) =
-            (weights[..self.context.start].first().copied().unwrap_or(0.0), math::sum(context));
-        let c = (on_sink + on_context) / self.context.end.max(1) as f32;
-        let g = math::sum(generated) / generated.len().max(1) as f32;
-        HeadStats {
-            sink: on_sink / total,
-            context: on_context / total,
-            peak: math::max_abs(context) / total,
-            lookback: c / (c + g),
         }
     }
 }

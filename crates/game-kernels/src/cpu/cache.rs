@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::dot::Float;
 use super::memory::{Pages, Rows, Shared};
-use super::simd::LANES;
+use super::simd::{Isa, Kernel, LANES, Simd};
 use crate::{BLOCK_SIZE, Batch, BlockId, Geometry, Result};
 
 const _: () = assert!(BLOCK_SIZE == LANES, "a block's keys are one panel");
@@ -60,6 +60,11 @@ impl<T: Float> Cache<T> {
             .split_at(self.layout.head_dim)
     }
 
+    /// One head's keys and values in these blocks, a vector for each token.
+    pub fn read(&self, isa: Isa, blocks: &[BlockId], layer: usize, head: usize) -> (Vec<f32>, Vec<f32>) {
+        isa.run(Read { cache: self, blocks, layer, head })
+    }
+
     /// Writes the keys and values that end each row of `qkv`.
     pub fn write(&mut self, layer: usize, batch: &Batch, qkv: &Rows) {
         let layout @ Layout { kv_heads, head_dim, .. } = self.layout;
@@ -84,6 +89,40 @@ impl<T: Float> Cache<T> {
                 }
             }
         });
+    }
+}
+
+struct Read<'a, T> {
+    cache: &'a Cache<T>,
+    blocks: &'a [BlockId],
+    layer: usize,
+    head: usize,
+}
+
+impl<T: Float> Kernel for Read<'_, T> {
+    type Output = (Vec<f32>, Vec<f32>);
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> Self::Output {
+        let head_dim = self.cache.layout.head_dim;
+        let mut keys = vec![0.0; self.blocks.len() * BLOCK_SIZE * head_dim];
+        let mut values = Vec::with_capacity(keys.len() + LANES);
+        for (&block, keys) in self.blocks.iter().zip(keys.chunks_mut(BLOCK_SIZE * head_dim)) {
+            let (key_steps, value_steps) = self.cache.tile(block, self.layer, self.head);
+            for (dimension, step) in key_steps.iter().enumerate() {
+                for (token, key) in simd.floats(T::load(simd, step)).into_iter().enumerate() {
+                    keys[token * head_dim + dimension] = key;
+                }
+            }
+            for token in 0..BLOCK_SIZE {
+                let end = values.len() + head_dim;
+                for step in value_steps[token..].iter().step_by(BLOCK_SIZE) {
+                    values.extend(simd.floats(T::load(simd, step)));
+                }
+                values.truncate(end);
+            }
+        }
+        (keys, values)
     }
 }
 

@@ -109,3 +109,12 @@ pub fn rms_norm(x: &mut [f32], weight: &[f32], eps: f32) {
         *x = *x * factor * weight;
     }
 }
+
+/// Turns pairs of a head's dimensions, each by one (sine, cosine).
+#[inline(always)]
+pub fn rotate(head: &mut [f32], angles: impl ExactSizeIterator<Item = (f32, f32)>) {
+    let (low, high) = head.split_at_mut(angles.len());
+    for ((low, high), (sin, cos)) in low.iter_mut().zip(high).zip(angles) {
+        (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
+    }
+}

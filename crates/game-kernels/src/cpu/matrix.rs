@@ -1,5 +1,7 @@
 //! Weights, packed once for [`dot`](super::dot::dot).
 
+use std::sync::OnceLock;
+
 use rayon::prelude::*;
 
 use super::bytes::Bytes;
@@ -69,6 +71,7 @@ pub struct Matrix {
     pub(super) inputs: usize,
     pub(super) outputs: usize,
     pub(super) gated: bool,
+    transposed: OnceLock<Box<Matrix>>,
 }
 
 struct PackPanel<'a, W: Step> {
@@ -125,24 +128,60 @@ impl Matrix {
             Precision::Bf16 | Precision::F16 => Panels::Words(pack(isa, weights, outputs, &mut affine)?),
             Precision::Int8 => Panels::Bytes(pack(isa, weights, outputs, &mut affine)?),
         };
-        Ok(Self { panels, affine, inputs: weights.columns, outputs, gated: weights.gated })
+        Ok(Self {
+            panels,
+            affine,
+            inputs: weights.columns,
+            outputs,
+            gated: weights.gated,
+            transposed: OnceLock::new(),
+        })
     }
 
     /// Unpacks one row, so that tied embeddings need no second copy.
     pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.outputs, "token {row} is outside the vocabulary");
-        let scale = self.affine[row / LANES].scale[row % LANES];
+        self.read(row, 0, out.iter_mut());
+    }
+
+    /// For the backward pass, and made on first use. A gated layer's outputs are in the order of its panels.
+    pub(super) fn transposed(&self, isa: Isa) -> Result<&Self> {
+        if let Some(transposed) = self.transposed.get() {
+            return Ok(transposed);
+        }
+        let columns = if self.gated { self.affine.len() * LANES } else { self.outputs };
+        let read = |first: usize, out: &mut [f32]| {
+            (0..columns).for_each(|row| self.read(row, first, out[row..].iter_mut().step_by(columns)));
+            Ok(())
+        };
+        // Sampling makes a gradient far noisier than eight bits do, and they halve this second copy.
+        let precision =
+            if matches!(self.panels, Panels::Floats(_)) { Precision::F32 } else { Precision::Int8 };
+        let weights = Weights { rows: self.inputs, columns, bias: None, gated: false, read: &read };
+        let transposed = Box::new(Self::new(isa, precision, &weights)?);
+        Ok(self.transposed.get_or_init(|| transposed))
+    }
+
+    /// The weights of one column of the panels, from input `first` on.
+    fn read<'a>(&self, row: usize, first: usize, out: impl Iterator<Item = &'a mut f32>) {
         match &self.panels {
-            Panels::Floats(panels) => unpack(panels, row, scale, out),
-            Panels::Words(panels) => unpack(panels, row, scale, out),
-            Panels::Bytes(panels) => unpack(panels, row, scale, out),
+            Panels::Floats(panels) => self.unpack(panels, row, first, out),
+            Panels::Words(panels) => self.unpack(panels, row, first, out),
+            Panels::Bytes(panels) => self.unpack(panels, row, first, out),
         }
     }
-}
 
-fn unpack<W: Format>(panels: &[W], row: usize, scale: f32, out: &mut [f32]) {
-    let panel = &panels[row / LANES * out.len().div_ceil(W::VALUES)..];
-    for (i, out) in out.iter_mut().enumerate() {
-        *out = scale * panel[i / W::VALUES].unpack(row % LANES, i % W::VALUES);
+    fn unpack<'a, W: Format>(
+        &self,
+        panels: &[W],
+        row: usize,
+        first: usize,
+        out: impl Iterator<Item = &'a mut f32>,
+    ) {
+        let panel = &panels[row / LANES * self.inputs.div_ceil(W::VALUES)..];
+        let scale = self.affine[row / LANES].scale[row % LANES];
+        for (i, out) in (first..).zip(out) {
+            *out = scale * panel[i / W::VALUES].unpack(row % LANES, i % W::VALUES);
+        }
     }
 }

@@ -58,11 +58,15 @@ impl Rows {
         &self.data[..self.len * self.width]
     }
 
+    pub(super) fn copy(&self) -> Self {
+        Self { data: self.values().to_vec(), ..*self }
+    }
+
     pub(super) fn values_mut(&mut self) -> &mut [f32] {
         &mut self.data[..self.len * self.width]
     }
 
-    pub(super) fn row(&self, index: usize) -> &[f32] {
+    pub fn row(&self, index: usize) -> &[f32] {
         &self.values()[index * self.width..][..self.width]
     }
 }

@@ -35,10 +35,20 @@ impl<W: Format> Kernel for Encode<'_, W> {
 }
 
 impl Products {
-    /// Writes `matrix` applied to each row of `x` to `out`, or adds it there.
-    pub fn multiply(&mut self, isa: Isa, x: &Rows, matrix: &Matrix, out: &mut [f32], add: bool) {
+    /// Writes `matrix` applied to each row of `x` to `out`, or adds it there. `gates` takes a
+    /// gated layer's sums from before the SwiGLU, in the order of its panels.
+    pub fn multiply(
+        &mut self,
+        isa: Isa,
+        x: &Rows,
+        matrix: &Matrix,
+        out: &mut [f32],
+        add: bool,
+        gates: Option<&mut Rows>,
+    ) {
         assert_eq!((x.width, x.len * matrix.outputs), (matrix.inputs, out.len()));
-        let output = Output { matrix, out: Shared::new(out), add };
+        let gates = gates.map(|gates| Shared::new(gates.reshape(x.len, matrix.affine.len() * LANES)));
+        let output = Output { matrix, out: Shared::new(out), add, gates };
         match &matrix.panels {
             Panels::Floats(panels) => self.multiply_as(isa, x, panels, &output),
             Panels::Words(panels) => self.multiply_as(isa, x, panels, &output),
@@ -74,6 +84,7 @@ struct Output<'a> {
     matrix: &'a Matrix,
     out: Shared<'a, f32>,
     add: bool,
+    gates: Option<Shared<'a, f32>>,
 }
 
 impl Output<'_> {
@@ -86,6 +97,11 @@ impl Output<'_> {
             }
         }
         if self.matrix.gated {
+            if let Some(gates) = &self.gates {
+                // SAFETY: tasks have distinct units.
+                unsafe { gates.part(row * self.matrix.affine.len() * LANES + unit * UNIT, UNIT) }
+                    .copy_from_slice(sums.as_flattened());
+            }
             let [mut gate, up] = sums;
             for i in 0..LANES {
                 gate[i] = math::silu(simd, gate[i]) * up[i];

@@ -1,0 +1,62 @@
+//! Whole answers, gathered from the engine's events.
+
+use std::ops::Range;
+
+use game_engine::{Chunk, Event, Generation, Token};
+
+#[derive(Clone, Debug, Default)]
+pub struct Answer {
+    pub text: String,
+    pub tokens: Vec<Token>,
+    /// Each with the indices of its tokens.
+    pub chunks: Vec<(Range<usize>, Chunk)>,
+    pub score: Option<f32>,
+    pub discarded_tokens: usize,
+}
+
+impl Answer {
+    /// One for each choice. Submit all requests before collecting any, so that they run together.
+    pub fn collect(mut generation: Generation) -> anyhow::Result<Vec<Self>> {
+        let mut answers = vec![Self::default(); generation.choices];
+        while let Some(event) = generation.blocking_next() {
+            let Event::Delta(delta) = event? else { continue };
+            let answer = &mut answers[delta.choice];
+            let tokens = answer.tokens.len()..answer.tokens.len() + delta.tokens.len();
+            answer.chunks.extend(delta.chunk.map(|chunk| (tokens, chunk)));
+            answer.text += &delta.text;
+            answer.tokens.extend(delta.tokens);
+            if let Some(finish) = delta.finish {
+                (answer.score, answer.discarded_tokens) = (finish.score, finish.discarded_tokens);
+            }
+        }
+        Ok(answers)
+    }
+
+    /// Every choice of every request, in order.
+    pub fn collect_all(
+        generations: impl IntoIterator<Item = Result<Generation, game_engine::Error>>,
+    ) -> anyhow::Result<Vec<Self>> {
+        let mut answers = Vec::new();
+        for generation in generations.into_iter().collect::<Result<Vec<_>, _>>()? {
+            answers.extend(Self::collect(generation)?);
+        }
+        Ok(answers)
+    }
+
+    pub fn ids(&self) -> Vec<u32> {
+        self.tokens.iter().map(|token| token.id).collect()
+    }
+
+    /// The code points of some tokens. Those with no text, such as the end token, stand for the one before.
+    pub fn code_points(&self, tokens: Range<usize>) -> Range<usize> {
+        let len = self.text.trim_end().chars().count();
+        let offset = |index: usize| self.tokens.get(index).map_or(len, |token| token.offset.min(len));
+        let end = offset(tokens.end).max(1);
+        offset(tokens.start).min(end - 1)..end
+    }
+
+    /// How many tokens start before a code point.
+    pub fn tokens_before(&self, code_point: usize) -> usize {
+        self.tokens.partition_point(|token| token.offset < code_point)
+    }
+}

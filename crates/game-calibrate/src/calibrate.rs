@@ -1,0 +1,315 @@
+//! `game calibrate`, from rows to a written profile.
+
+mod responses;
+mod validate;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use game_core::{
+    Coverage, DataFile, Detector, EditedDetector, Features, HeadEdit, Mode, ModelId, Prior, Profile,
+    ResponseDetector, Settings,
+};
+use game_engine::{Device, Engine, profiles};
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+
+use crate::case::{Case, Cases, paper_instruction};
+use crate::dataset::{self, Row};
+use crate::detectors::{Ablation, Samples};
+use crate::journal::{Journal, digest};
+use crate::judge::{Judge, Scope};
+use crate::learn::{Learner, Teacher};
+use crate::progress::Progress;
+use crate::statistics::Reservoir;
+use crate::{Preset, Setup};
+
+/// Prompts per step.
+const BATCH: usize = 10;
+/// One document in this many is kept for validation.
+const VALIDATION: usize = 7;
+const FEW_ROWS: usize = 1000;
+/// A detector no better than this would mislead.
+const MIN_AUROC: f32 = 0.6;
+
+const STEER: Settings =
+    Settings { mode: Mode::Steer, prior: Prior::Learned, max_attempts: 1, ..Settings::PAPER };
+
+/// `docs/cli.md` describes each of these under its flag.
+#[derive(Clone, Debug)]
+pub struct Calibration {
+    pub setup: Setup,
+    pub out: PathBuf,
+    pub max_rows: usize,
+    pub features: Option<Features>,
+    pub seed: u64,
+}
+
+/// What every stage works with.
+struct Run<'a> {
+    options: &'a Calibration,
+    engine: &'a Engine,
+    cases: Cases<'a>,
+    model: ModelId,
+    features: Features,
+    judge: Option<Judge>,
+    journal: Journal,
+    progress: Progress,
+    results: BTreeMap<String, f64>,
+    dropped: usize,
+}
+
+/// Training rows, and validation rows from other documents.
+struct Parts([Vec<Row>; 2]);
+
+impl Parts {
+    fn split(rows: Vec<Row>) -> anyhow::Result<Self> {
+        let mut documents: Vec<_> = rows.iter().map(|row| digest(&row.document)).collect();
+        documents.sort_unstable();
+        documents.dedup();
+        ensure!(
+            rows.is_empty() || documents.len() >= 2 * VALIDATION,
+            "the rows have {} different documents, and at least {} are needed to fit on some and validate on others",
+            documents.len(),
+            2 * VALIDATION
+        );
+        let (training, validation) = rows
+            .into_iter()
+            .partition(|row| digest(&row.document) >= documents[documents.len() / VALIDATION]);
+        Ok(Self([training, validation]))
+    }
+
+    fn len(&self) -> usize {
+        self.0.iter().map(Vec::len).sum()
+    }
+}
+
+/// A folder's own name, since its path is nobody else's business.
+pub(crate) fn public_name(model: &str) -> String {
+    let folder = Path::new(model).canonicalize().ok().filter(|path| path.is_dir());
+    folder
+        .and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()))
+        .unwrap_or_else(|| model.to_owned())
+}
+
+/// Fits a profile, and writes it to `options.out`.
+pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
+    let Calibration { setup, out, .. } = options;
+    let (rows, data) = read(options)?;
+    let (written, mut own): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| row.written.is_some());
+    let extends = setup.engine.profile.is_some();
+    ensure!(
+        !extends || own.is_empty(),
+        "with --profile, calibration only adds a detector for responses, but {} has no response",
+        own.first().map_or("", |row| &row.place)
+    );
+    if own.is_empty() && !extends {
+        own = written.iter().map(|row| Row { written: None, ..row.clone() }).collect();
+    }
+    let (own, written) = (Parts::split(own)?, Parts::split(written)?);
+
+    let paper = setup.preset == Some(Preset::Paper);
+    let engine = &setup.start(|engine| {
+        engine.mode = Some(Mode::Off);
+        // Only the CPU has a backward pass.
+        if !paper && !extends && engine.device == Device::Auto {
+            engine.device = Device::Cpu;
+        }
+    })?;
+    let cases = Cases::new(engine, setup.max_tokens());
+    for row in own.0.iter().chain(&written.0).flatten() {
+        responses::check(engine, &cases.fixed(row, None)?, row)?;
+    }
+    let needs_judge = own.0.iter().flatten().any(|row| row.answers.is_empty())
+        || written.0.iter().flatten().flat_map(|row| &row.written).any(|written| written.spans.is_none());
+    let features = options.features.unwrap_or(if paper { Features::Lookback } else { Features::Hidden });
+    let hashes: Vec<_> = data.iter().map(|file| &file.sha256).collect();
+    let key = format!(
+        "calibrate {} {hashes:?} {features} {} {}",
+        setup.fingerprint(engine),
+        options.max_rows,
+        options.seed
+    );
+    let mut run = Run {
+        options,
+        engine,
+        cases,
+        model: ModelId { name: public_name(&setup.engine.model), ..engine.identity().clone() },
+        features,
+        judge: needs_judge.then(|| Judge::load(setup, Scope::Excerpt)).transpose()?,
+        journal: Journal::open(&setup.work, &key)?,
+        progress: Progress::new(own.len() + written.len()),
+        results: BTreeMap::new(),
+        dropped: 0,
+    };
+
+    let mut profile = match engine.profile().filter(|_| extends) {
+        Some(base) => Profile { format: Profile::FORMAT, model: run.model.clone(), ..base.clone() },
+        None => run.own_answers(&own)?,
+    };
+    if written.len() > 0 {
+        profile.response_detector = Some(run.responses(&written)?);
+    }
+    if run.dropped > 0 {
+        tracing::warn!(
+            "{} of the judge's verdicts could not be read, and their answers were left out",
+            run.dropped
+        );
+        run.record("verdicts dropped", run.dropped as f32);
+    }
+    let judge = run.judge.as_ref().map(|judge| format!(", with answers model-labelled by {}", judge.name()));
+    let (rows, preset) = (own.len().max(written.len()), if paper { " --preset paper" } else { "" });
+    let verb = if extends { "Extended" } else { "Made" };
+    let origin = format!(
+        "{} {verb} by game calibrate{preset} from {rows} rows in {} weights{}.",
+        profile.origin,
+        setup.engine.weights,
+        judge.unwrap_or_default()
+    );
+    profile.origin = origin.trim_start().to_owned();
+    profile.results.append(&mut run.results);
+    profile.data.extend(data);
+    profile.check()?;
+    profiles::write(&profile, out)?;
+    if !setup.keep_work {
+        run.journal.remove();
+    }
+    Ok(profile)
+}
+
+/// Checks every row, and keeps a shuffled sample.
+fn read(
+    Calibration { setup, out, max_rows, seed, .. }: &Calibration,
+) -> anyhow::Result<(Vec<Row>, Vec<DataFile>)> {
+    ensure!(*max_rows > 0 && setup.max_tokens() > 0, "--max-rows and --max-tokens must be at least 1");
+    ensure!(!out.is_dir(), "--out must name a file, and {} is a folder", out.display());
+    let folder = std::path::absolute(out)?.parent().map(Path::to_owned).unwrap_or_default();
+    ensure!(folder.is_dir(), "--out is in {}, which does not exist", folder.display());
+    let (mut sample, mut data) = (Reservoir::new(*max_rows), Vec::new());
+    for path in &setup.data {
+        ensure!(
+            !out.exists() || out.canonicalize().ok() != path.canonicalize().ok(),
+            "--out is a data file, which would be lost"
+        );
+        data.push(dataset::read(path, |row| sample.push(row))?);
+    }
+    if sample.items.len() < FEW_ROWS {
+        tracing::warn!(
+            "there are {} rows, and under {FEW_ROWS} the edit may gain little",
+            sample.items.len()
+        );
+    }
+    if sample.seen > *max_rows {
+        tracing::info!("using a sample of {max_rows} of the {} rows; --max-rows changes that", sample.seen);
+    }
+    sample.items.shuffle(&mut ChaCha8Rng::seed_from_u64(*seed));
+    Ok((sample.items, data))
+}
+
+/// Makes a least and a most prompt length cover these too.
+fn widen([least, most]: &mut [usize; 2], cases: &[Case]) {
+    for case in cases {
+        (*least, *most) = (case.prompt_tokens.min(*least), case.prompt_tokens.max(*most));
+    }
+}
+
+fn is_held_out(step: usize, steps: usize) -> bool {
+    step >= steps * 17 / 20
+}
+
+impl Run<'_> {
+    fn is_paper(&self) -> bool {
+        self.options.setup.preset == Some(Preset::Paper)
+    }
+
+    fn record(&mut self, name: &str, value: f32) {
+        self.results.insert(name.to_owned(), (f64::from(value) * 1e4).round() / 1e4);
+    }
+
+    fn record_ablations(&mut self, name: &str, ablations: [Ablation; 2]) {
+        for (unit, ablation) in ["chunk", "answer"].into_iter().zip(ablations) {
+            for (features, auroc) in ablation {
+                self.record(&format!("{name} {unit} AUROC, features up to {features}"), auroc);
+            }
+        }
+    }
+
+    /// Each step has random numbers of its own, so that a resumed run draws the same.
+    fn rng(&self, step: &str) -> ChaCha8Rng {
+        let key = digest(&format!("{} {step}", self.options.seed));
+        ChaCha8Rng::seed_from_u64(u64::from_str_radix(&key[..16], 16).expect("a digest is hexadecimal"))
+    }
+
+    fn cases(&self, rows: &[Row], others: &[Row], rng: &mut ChaCha8Rng) -> anyhow::Result<Vec<Case>> {
+        let case = |row| match self.is_paper() {
+            true => self.cases.fixed(row, Some(&paper_instruction(row))),
+            false => self.cases.varied(row, others, rng),
+        };
+        rows.iter().map(case).collect()
+    }
+
+    /// Fits all that concerns the model's own answers.
+    fn own_answers(&mut self, Parts([training, validation]): &Parts) -> anyhow::Result<Profile> {
+        let steps = training.len().div_ceil(BATCH);
+        let mut learner =
+            (!self.is_paper()).then(|| Learner::new(self.model.all_heads(), steps)).transpose()?;
+        let (mut plain, mut edited, mut lengths) = (Samples::new(), Samples::new(), [usize::MAX, 0]);
+        let (model, features) = (self.model.clone(), self.features);
+        let profile = |edit: &[HeadEdit]| blank(&model, features, edit);
+        for (step, rows) in training.chunks(BATCH).enumerate() {
+            let name = format!("lesson-{step}");
+            let rng = &mut self.rng(&name);
+            let cases = self.cases(rows, training, rng)?;
+            widen(&mut lengths, &cases);
+            let mut teacher = Teacher { engine: self.engine, profile: &profile, judge: self.judge.as_mut() };
+            let lesson = self.journal.entry(&name, || teacher.teach(&cases, learner.as_ref(), rng))?;
+            learner.iter_mut().try_for_each(|learner| learner.step(&lesson))?;
+            self.dropped += lesson.dropped;
+            let held_out = is_held_out(step, steps);
+            lesson.plain.into_iter().for_each(|sample| plain.push(sample, held_out));
+            // The rate falls as it goes, so later steps' edits are close to the last.
+            if step >= steps / 3 {
+                lesson.edited.into_iter().for_each(|sample| edited.push(sample, held_out));
+            }
+            self.progress
+                .advance(rows.len(), &learner.as_ref().map_or("drawing answers".into(), Learner::status));
+        }
+
+        let dropped = format!("{} verdicts could not be read", self.dropped);
+        let plain = plain.fit("plain attention", &model, features);
+        let (detector, ablations) = if self.dropped > 0 { plain.context(dropped)? } else { plain? };
+        self.record_ablations("plain", ablations);
+        let mut profile = Profile::new(model.clone(), detector);
+        let mut temperature = [0.0; 2];
+        if let Some(learner) = learner {
+            let (detector, ablations) = edited.fit("edited attention", &model, features)?;
+            self.record_ablations("edited", ablations);
+            steer(&mut profile, &learner.edit()?, detector);
+            temperature[1] = Teacher::MAX_TEMPERATURE;
+        }
+        profile.coverage =
+            Some(Coverage { prompt_tokens: lengths, temperature, chunk_size: [STEER.chunk_size; 2] });
+        self.validate(profile, validation)
+    }
+}
+
+/// Makes a profile steer with `edit`, under which `detector` scores.
+fn steer(profile: &mut Profile, edit: &[HeadEdit], detector: Detector) {
+    profile.learned_edit = Some(edit.chunks(profile.model.heads).map(Vec::from).collect());
+    profile.edited_detectors = vec![EditedDetector { edit: STEER.edit_key(STEER.eta), detector }];
+    profile.defaults = STEER;
+}
+
+/// A profile that scores nothing, but has the engine gather `features`. `edit` may be empty.
+pub(crate) fn blank(model: &ModelId, features: Features, edit: &[HeadEdit]) -> Profile {
+    let detector = Detector { weights: vec![0.0; model.feature_len(features)], intercept: 0.0, answer: None };
+    let mut profile = Profile::new(model.clone(), detector.clone());
+    profile.response_detector =
+        Some(ResponseDetector { detector: detector.clone(), flag_below: 0.0, coverage: None });
+    if !edit.is_empty() {
+        steer(&mut profile, edit, detector);
+    }
+    profile
+}

@@ -1,0 +1,242 @@
+//! Tries settings on documents that were not fitted on, and makes the best the default.
+
+use anyhow::{Context, ensure};
+use game_core::{Detector, EditedDetector, Mode, Profile, Settings, sigmoid};
+use game_engine::Request;
+use serde::{Deserialize, Serialize};
+
+use super::{BATCH, MIN_AUROC, Run, STEER};
+use crate::answer::Answer;
+use crate::dataset::Row;
+use crate::detectors::{Sample, recentre, scored};
+use crate::label::label;
+use crate::learn::Task;
+use crate::statistics::{self, auroc, flagging, mean, paired};
+
+const MAX_ADDED_TIME: f32 = 0.1;
+/// Prompt tokens that take as long as one written token. A GPU reads more, so its prompts hide less.
+const PREFILL_SPEED: f32 = 10.0;
+/// The range of an answer's mean length, relative to plain decoding's.
+const LENGTHS: std::ops::RangeInclusive<f32> = 0.7..=1.15;
+
+/// Plain decoding, then the others, simplest first.
+const CANDIDATES: [Settings; 6] = [
+    Settings { mode: Mode::Detect, ..STEER },
+    STEER,
+    Settings { eta: 0.7, ..STEER },
+    Settings { eta: 1.3, ..STEER },
+    Settings { lambda: 0.4, max_attempts: 2, ..STEER },
+    Settings { mode: Mode::Edit, lambda: 0.6, max_attempts: 2, ..STEER },
+];
+
+#[derive(Serialize, Deserialize)]
+struct Outcome {
+    task: Task,
+    /// Both are `None` where the verdict could not be read.
+    right: Option<bool>,
+    sample: Option<Sample>,
+    tokens: usize,
+    /// In written tokens.
+    time: f32,
+    chunks: Vec<statistics::Scored>,
+}
+
+fn name(settings: &Settings) -> String {
+    match settings {
+        Settings { mode: Mode::Detect, .. } => "plain".into(),
+        Settings { mode, eta, max_attempts: 1, .. } => format!("{mode} at eta {eta}"),
+        Settings { mode, eta, lambda, .. } => format!("{mode} at eta {eta}, retrying under {lambda}"),
+    }
+}
+
+fn gain(ours: &[Outcome], theirs: &[Outcome], of: impl Fn(Task) -> bool) -> Option<(f32, f32)> {
+    paired(
+        ours.iter()
+            .zip(theirs)
+            .filter(|(ours, _)| of(ours.task))
+            .map(|(ours, theirs)| (ours.right, theirs.right)),
+    )
+}
+
+fn ratio(ours: &[Outcome], theirs: &[Outcome], of: impl Fn(&Outcome) -> Option<f32>) -> Option<f32> {
+    Some(mean(ours.iter().filter_map(&of))? / mean(theirs.iter().filter_map(&of))?)
+}
+
+/// The detector that scores a first attempt under `settings`.
+fn first_detector<'a>(profile: &'a mut Profile, settings: &Settings) -> &'a mut Detector {
+    let key = (settings.mode == Mode::Steer).then(|| settings.edit_key(settings.eta));
+    let edited = profile.edited_detectors.iter_mut().find(|edited| Some(edited.edit) == key);
+    edited.map_or(&mut profile.detector, |edited| &mut edited.detector)
+}
+
+impl Run<'_> {
+    pub(super) fn validate(&mut self, mut profile: Profile, rows: &[Row]) -> anyhow::Result<Profile> {
+        let candidates = if self.is_paper() {
+            &[Settings { mode: Mode::Detect, ..Settings::PAPER }][..]
+        } else {
+            &CANDIDATES
+        };
+        // Each strength starts from the one fitted detector, and is then centred on its own answers.
+        for settings in candidates.iter().filter(|settings| settings.eta != STEER.eta) {
+            let detector = profile.edited_detectors[0].detector.clone();
+            profile.edited_detectors.push(EditedDetector { edit: settings.edit_key(settings.eta), detector });
+        }
+        let outcomes = self.outcomes(&profile, candidates, rows)?;
+        self.record("validation rows", rows.len() as f32);
+        let chosen = self.choose(candidates, &outcomes);
+        let mut defaults = candidates[chosen];
+        if chosen == 0 && !self.is_paper() {
+            tracing::warn!(
+                "no setting beat plain decoding on the validation rows, so the profile's mode is detect"
+            );
+        }
+
+        let mut scores = outcomes[chosen].iter().flat_map(|outcome| &outcome.chunks).copied().collect();
+        for (settings, outcomes) in candidates
+            .iter()
+            .zip(&outcomes)
+            .filter(|(settings, _)| settings.max_attempts == 1 || self.is_paper())
+            .collect::<Vec<_>>()
+        {
+            let samples: Vec<_> = outcomes.iter().flat_map(|outcome| &outcome.sample).collect();
+            let is_default = (settings.mode == Mode::Steer) == (defaults.mode == Mode::Steer)
+                && settings.eta == defaults.eta;
+            let detector = first_detector(&mut profile, settings);
+            let shift = if self.is_paper() { 0.0 } else { recentre(detector, &samples) };
+            let answers = detector
+                .answer
+                .as_ref()
+                .and_then(|answer| auroc(&scored(answer, samples.iter().flat_map(|sample| &sample.answer))));
+            answers
+                .into_iter()
+                .for_each(|auroc| self.record(&format!("{}: answer AUROC", name(settings)), auroc));
+            if is_default {
+                // So that the same chunks are retried as were in validation.
+                defaults.lambda = (100.0 * sigmoid((defaults.lambda / (1.0 - defaults.lambda)).ln() + shift))
+                    .round()
+                    / 100.0;
+                if defaults == (Settings { lambda: defaults.lambda, ..*settings }) {
+                    scores = scored(detector, samples.iter().flat_map(|sample| &sample.chunks));
+                }
+            }
+        }
+        profile.edited_detectors.retain(|edited| [STEER.eta, defaults.eta].contains(&edited.edit.eta));
+
+        defaults.flag_below = self.check_detector("", &scores)?;
+        if defaults.max_attempts == 1 {
+            // For a request that asks for retries, or for mode `edit`.
+            defaults.lambda = if defaults.mode == Mode::Steer { 0.0 } else { defaults.flag_below };
+            defaults.max_attempts = Settings::PAPER.max_attempts;
+        }
+        profile.defaults = if self.is_paper() {
+            Settings { flag_below: defaults.flag_below, ..Settings::PAPER }
+        } else {
+            defaults
+        };
+        Ok(profile)
+    }
+
+    /// Fails if the chunks' scores are too poor to serve. Returns `flag_below`.
+    pub(super) fn check_detector(
+        &mut self,
+        prefix: &str,
+        chunks: &[statistics::Scored],
+    ) -> anyhow::Result<f32> {
+        let advice = "Give it more rows, rows on which the model is sometimes right and sometimes wrong, or a better judge";
+        let (auroc, flagging) = auroc(chunks).zip(flagging(chunks)).with_context(|| {
+            format!("the {} {prefix}validation chunks are all labelled alike, so the detector cannot be checked. {advice}", chunks.len())
+        })?;
+        ensure!(
+            auroc > MIN_AUROC,
+            "the {prefix}detector's AUROC is {auroc:.2} on {} validation chunks, where 0.5 is chance and over {MIN_AUROC} is needed, so no profile was written. {advice}",
+            chunks.len()
+        );
+        for (name, value) in
+            [("chunk AUROC", auroc), ("flag precision", flagging.precision), ("flag recall", flagging.recall)]
+        {
+            self.record(&format!("{prefix}{name}"), value);
+        }
+        Ok(flagging.below)
+    }
+
+    /// By candidate, then by row.
+    fn outcomes(
+        &mut self,
+        profile: &Profile,
+        candidates: &[Settings],
+        rows: &[Row],
+    ) -> anyhow::Result<Vec<Vec<Outcome>>> {
+        let engines = candidates
+            .iter()
+            .map(|&defaults| self.engine.with_profile(Profile { defaults, ..profile.clone() }));
+        let engines = engines.collect::<Result<Vec<_>, _>>()?;
+        let mut outcomes: Vec<Vec<Outcome>> = candidates.iter().map(|_| Vec::new()).collect();
+        for (step, batch) in rows.chunks(BATCH).enumerate() {
+            let name = format!("validation-{step}");
+            let cases = self.cases(batch, rows, &mut self.rng(&name))?;
+            let found: Vec<Outcome> = self.journal.entry(&name, || {
+                let runs = || cases.iter().flat_map(|case| engines.iter().map(move |engine| (case, engine)));
+                let answers = Answer::collect_all(runs().map(|(case, engine)| {
+                    engine.submit(Request { features: true, ..case.request.clone() })
+                }))?;
+                let labels = label(self.judge.as_mut(), runs().map(|(case, _)| case).zip(&answers))?;
+                let outcomes =
+                    runs().zip(answers.iter().zip(labels)).map(|((case, engine), (answer, label))| Outcome {
+                        task: Task::of(case),
+                        right: label.as_ref().map(|label| label.is_faithful()),
+                        sample: label
+                            .as_ref()
+                            .filter(|_| candidates.len() == 1 || engine.defaults().max_attempts == 1)
+                            .map(|label| Sample::new(answer, label)),
+                        tokens: answer.tokens.len(),
+                        time: case.prompt_tokens as f32 / PREFILL_SPEED
+                            + (answer.tokens.len() + answer.discarded_tokens) as f32,
+                        chunks: label.iter().flat_map(|label| label.chunks(answer)).collect(),
+                    });
+                Ok(outcomes.collect())
+            })?;
+            self.dropped += found.iter().filter(|outcome| outcome.right.is_none()).count();
+            found
+                .into_iter()
+                .enumerate()
+                .for_each(|(index, outcome)| outcomes[index % candidates.len()].push(outcome));
+            self.progress.advance(batch.len(), "validating");
+        }
+        Ok(outcomes)
+    }
+
+    /// A candidate must beat the best before it by a standard error, or noise would choose.
+    fn choose(&mut self, candidates: &[Settings], outcomes: &[Vec<Outcome>]) -> usize {
+        let (plain, mut best) = (&outcomes[0], 0);
+        for task in Task::ALL {
+            let right = mean(
+                plain
+                    .iter()
+                    .filter(|outcome| outcome.task == task)
+                    .filter_map(|outcome| Some(f32::from(outcome.right?))),
+            );
+            right.into_iter().for_each(|right| self.record(&format!("plain: {task} right"), right));
+        }
+        for (index, (settings, ours)) in candidates.iter().zip(outcomes).enumerate().skip(1) {
+            let added_time = ratio(ours, plain, |outcome| Some(outcome.time)).unwrap_or(1.0) - 1.0;
+            self.record(&format!("{}: added time", name(settings)), added_time);
+            let mut allowed = added_time <= MAX_ADDED_TIME;
+            for task in Task::ALL {
+                let Some((gain, error)) = gain(ours, plain, |other| other == task) else { continue };
+                self.record(&format!("{}: {task} gain", name(settings)), gain);
+                if task == Task::Unanswerable {
+                    allowed &= gain + error >= 0.0;
+                } else if let Some(length) =
+                    ratio(ours, plain, |outcome| (outcome.task == task).then_some(outcome.tokens as f32))
+                {
+                    self.record(&format!("{}: {task} length", name(settings)), length);
+                    allowed &= LENGTHS.contains(&length);
+                }
+            }
+            if allowed && gain(ours, &outcomes[best], |_| true).is_some_and(|(gain, error)| gain > error) {
+                best = index;
+            }
+        }
+        best
+    }
+}

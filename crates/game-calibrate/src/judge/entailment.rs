@@ -1,0 +1,160 @@
+//! The local judge: a sentence is supported if some premise from the document entails it.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+
+use anyhow::{Context, anyhow, ensure};
+use game_core::sentences;
+use game_engine::{Options, Precision};
+use game_model::{Deberta, ModelFiles, read_text};
+use tokenizers::Tokenizer;
+
+use super::Claim;
+use super::premise::{Document, Piece, Scope};
+use crate::label::{Label, code_points};
+use crate::overlap;
+
+/// Past this many tokens at once, the products gain nothing and activations leave the cache.
+const BATCH_TOKENS: usize = 600;
+
+pub struct Entailment {
+    pub name: String,
+    model: Deberta,
+    tokenizer: Tokenizer,
+    /// What stands before, between and after a premise and a hypothesis.
+    separators: [u32; 3],
+    entailed: usize,
+    scope: Scope,
+    pool: rayon::ThreadPool,
+}
+
+/// One sentence, and the inputs that may yet show it to be entailed.
+struct Question {
+    span: Range<usize>,
+    inputs: VecDeque<Vec<u32>>,
+}
+
+impl Entailment {
+    pub fn load(name: &str, options: &Options, scope: Scope) -> anyhow::Result<Self> {
+        let files = ModelFiles::open(name, None).context("cannot load the judge")?;
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads).build()?;
+        let model = Deberta::load(&files, options.isa, Precision::Bf16).context("cannot load the judge")?;
+        let entailed = model.labels().iter().position(|label| label.eq_ignore_ascii_case("entailment"));
+        let path = files.require("tokenizer.json")?;
+        let in_file = |error| anyhow!("{}: {error}", path.display());
+        let mut tokenizer: Tokenizer = read_text(&path)?.parse().map_err(in_file)?;
+        tokenizer.with_truncation(None).map_err(in_file)?.with_padding(None).set_encode_special_tokens(true);
+        ensure!(
+            tokenizer.get_vocab_size(true) <= model.vocab_size(),
+            "{} has more tokens than its model",
+            path.display()
+        );
+        let separators = tokenizer.encode(("", ""), true).map_err(in_file)?.get_ids().try_into();
+        Ok(Self {
+            name: crate::calibrate::public_name(name),
+            separators: separators
+                .with_context(|| format!("{} does not mark a pair as DeBERTa's does", path.display()))?,
+            entailed: entailed.with_context(|| format!("the judge {name} has no class named entailment"))?,
+            model,
+            tokenizer,
+            scope,
+            pool,
+        })
+    }
+
+    /// Sentences, with their bytes. A long one is cut into pieces that are judged apart.
+    fn pieces(&self, text: &str) -> anyhow::Result<Vec<(Range<usize>, Piece)>> {
+        let mut pieces = Vec::new();
+        for range in sentences(text) {
+            let sentence = &text[range.clone()];
+            let encoding = self.tokenizer.encode_fast(sentence, false).map_err(|error| anyhow!("{error}"))?;
+            let parts = encoding.get_ids().chunks(self.model.max_len().div_ceil(5));
+            pieces.extend(parts.map(|tokens| (range.clone(), Piece::new(sentence, tokens.to_vec()))));
+        }
+        Ok(pieces)
+    }
+
+    fn questions(&self, document: &Document, claim: &Claim) -> anyhow::Result<VecDeque<Question>> {
+        let invention =
+            claim.case.source.first_invention(claim.text).filter(|_| self.scope == Scope::Excerpt);
+        let pieces = self.pieces(claim.text)?.into_iter();
+        let question = |(range, piece): (Range<usize>, Piece)| {
+            let ([first, between, last], room) =
+                (self.separators, self.model.max_len() - 3 - piece.tokens.len());
+            let input =
+                |premise: Vec<u32>| [&[first], &premise[..], &[between], &piece.tokens, &[last]].concat();
+            let invents = invention.is_some_and(|at| range.contains(&at));
+            let premises = if invents { Vec::new() } else { document.premises(&piece, self.scope, room) };
+            Question {
+                span: code_points(claim.text, range),
+                inputs: premises.into_iter().map(input).collect(),
+            }
+        };
+        // A stray mark or bullet claims nothing.
+        Ok(pieces
+            .filter(|(range, _)| overlap::raw_words(&claim.text[range.clone()]).next().is_some())
+            .map(question)
+            .collect())
+    }
+
+    /// Works in rounds, each of which asks every claim's next question, so that no needless one is asked.
+    pub fn judge(&mut self, claims: &[Claim]) -> anyhow::Result<Vec<Label>> {
+        let mut open = Vec::new();
+        for claims in claims.chunk_by(|a, b| std::ptr::eq(a.case, b.case)) {
+            let pieces = self.pieces(&claims[0].case.document)?;
+            let document = Document::new(pieces.into_iter().map(|(_, piece)| piece).collect());
+            for claim in claims {
+                open.push(self.questions(&document, claim)?);
+            }
+        }
+
+        let mut labels = vec![Label::default(); claims.len()];
+        // Answers to one prompt often share sentences.
+        let mut known = HashMap::<Vec<u32>, bool>::new();
+        loop {
+            let mut asked = Vec::new();
+            for ((questions, label), claim) in open.iter_mut().zip(&mut labels).zip(claims) {
+                while let Some(Question { span, inputs }) = questions.front_mut() {
+                    match inputs.front().map(|input| (input, known.get(input))) {
+                        Some((input, None)) => {
+                            asked.push(input.clone());
+                            break;
+                        }
+                        Some((_, Some(false))) => drop(inputs.pop_front()),
+                        Some((_, Some(true))) => drop(questions.pop_front()),
+                        None => {
+                            let end = label.spans.push_mut(span.clone()).end;
+                            questions.pop_front();
+                            if !claim.whole && !questions.is_empty() {
+                                label.unread = Some(end);
+                                questions.clear();
+                            }
+                        }
+                    }
+                }
+            }
+            if asked.is_empty() {
+                return Ok(labels);
+            }
+            asked.sort_unstable();
+            asked.dedup();
+            let entailed = self.probabilities(&asked)?.into_iter().map(|probability| probability > 0.5);
+            known.extend(asked.into_iter().zip(entailed));
+        }
+    }
+
+    /// That each input's premise entails its hypothesis.
+    fn probabilities(&mut self, inputs: &[Vec<u32>]) -> anyhow::Result<Vec<f32>> {
+        let longest = inputs.iter().map(Vec::len).max().unwrap_or(1);
+        let mut probabilities = Vec::new();
+        for batch in inputs.chunks((BATCH_TOKENS / longest).max(1)) {
+            let batch: Vec<_> = batch.iter().map(Vec::as_slice).collect();
+            for logits in self.pool.install(|| self.model.classify(&batch))? {
+                probabilities.push(
+                    logits.iter().map(|logit| (logit - logits[self.entailed]).exp()).sum::<f32>().recip(),
+                );
+            }
+        }
+        Ok(probabilities)
+    }
+}

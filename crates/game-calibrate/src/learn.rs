@@ -1,0 +1,109 @@
+//! Learns the edit, in one pass: each step draws answers under the edit so far, labels them, and
+//! moves towards the better ones. A prompt is thus read once, and none is kept.
+
+mod lesson;
+mod objective;
+mod restraint;
+
+use candle_core::{Device, Tensor, Var};
+use candle_nn::{AdamW, Optimizer, ParamsAdamW};
+use game_core::HeadEdit;
+
+pub use self::lesson::{Lesson, Teacher};
+use self::restraint::Restraint;
+use crate::case::{Case, Truth};
+
+const RATE: f64 = 0.06;
+/// `[decay, flat, sink, sharpen]` per unit of parameter. `decay` adds nothing to `sink`, and `sharpen` is potent.
+const COLUMNS: [f32; 4] = [0.0, 1.0, 1.0, 0.3];
+/// A prompt's gradient is cut to this many times the usual size, since a few are vast.
+const CLIP: f32 = 1.5;
+
+/// Each has its own habits of length and copying.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Task {
+    Questions,
+    Judged,
+    Unanswerable,
+}
+
+impl Task {
+    pub const ALL: [Self; 3] = [Self::Questions, Self::Judged, Self::Unanswerable];
+
+    pub fn of(case: &Case) -> Self {
+        match case.truth {
+            Truth::Answers(_) => Self::Questions,
+            Truth::Judged => Self::Judged,
+            Truth::Absent => Self::Unanswerable,
+        }
+    }
+}
+
+pub struct Learner {
+    parameters: Var,
+    optimizer: AdamW,
+    steps: usize,
+    done: usize,
+    /// The sum of gradients' norms, and their count, both fading.
+    norms: (f32, f32),
+    /// By [`Task`].
+    restraints: [Restraint; 3],
+}
+
+impl Learner {
+    pub fn new(heads: usize, steps: usize) -> anyhow::Result<Self> {
+        let parameters = Var::zeros((heads, 4), candle_core::DType::F32, &Device::Cpu)?;
+        // Little momentum, so that the restraints act soon.
+        let settings = ParamsAdamW { lr: RATE, beta1: 0.8, beta2: 0.99, eps: 1e-8, weight_decay: 0.02 };
+        let optimizer = AdamW::new(vec![parameters.clone()], settings)?;
+        Ok(Self {
+            parameters,
+            optimizer,
+            steps,
+            done: 0,
+            norms: (0.0, 0.0),
+            restraints: Task::ALL.map(Restraint::new),
+        })
+    }
+
+    /// Layer-major.
+    pub fn edit(&self) -> anyhow::Result<Vec<HeadEdit>> {
+        let heads = self.parameters.to_vec2::<f32>()?.into_iter();
+        Ok(heads
+            .map(|head| std::array::from_fn(|column| head[column] * COLUMNS[column] + 0.0).into())
+            .collect())
+    }
+
+    pub fn step(&mut self, lesson: &Lesson) -> anyhow::Result<()> {
+        let mut sum = vec![0.0; self.parameters.elem_count()];
+        for gradient in &lesson.gradients {
+            let gradient: Vec<_> = gradient
+                .iter()
+                .flat_map(|&head| <[f32; 4]>::from(head))
+                .zip(COLUMNS.iter().cycle())
+                .map(|(x, scale)| x * scale)
+                .collect();
+            let norm = gradient.iter().map(|x| x * x).sum::<f32>().sqrt();
+            if norm.is_normal() {
+                self.norms = (0.98 * self.norms.0 + norm, 0.98 * self.norms.1 + 1.0);
+                let factor = (CLIP * self.norms.0 / self.norms.1 / norm).min(1.0);
+                sum.iter_mut().zip(gradient).for_each(|(sum, x)| *sum -= factor * x);
+            }
+        }
+        // Adam's first steps are full-sized, whatever the evidence.
+        let warm = ((self.done + 1) as f64 / 5.0).min(1.0);
+        self.optimizer.set_learning_rate(RATE * warm * (1.0 - self.done as f64 / self.steps as f64));
+        // A loss whose gradient is `sum`.
+        let sum = Tensor::from_vec(sum, self.parameters.shape(), &Device::Cpu)?;
+        self.optimizer.backward_step(&(self.parameters.as_tensor() * sum)?.sum_all()?)?;
+        self.done += 1;
+        lesson.trials.iter().for_each(|trial| self.restraints[trial.task as usize].observe(trial));
+        Ok(())
+    }
+
+    /// How greedy answers to the latest prompts, each unseen until then, compare with plain ones.
+    pub fn status(&self) -> String {
+        self.restraints.iter().filter_map(Restraint::status).collect::<Vec<_>>().join("; ")
+    }
+}

@@ -1,0 +1,184 @@
+//! One step's work with the model: draw, label, and take gradients.
+
+use game_core::{Edit, HeadEdit, Mode, Overrides, Profile};
+use game_engine::{Engine, Request, Response, Sampling};
+use rand::Rng;
+use rand::seq::IndexedRandom;
+use serde::{Deserialize, Serialize};
+
+use super::objective::{Candidate, Objective};
+use super::restraint::{Measures, Trial};
+use super::{Learner, Task};
+use crate::answer::Answer;
+use crate::case::Case;
+use crate::detectors::Sample;
+use crate::judge::Judge;
+use crate::label::{Label, label};
+use crate::wording::DECLINES;
+
+const TEMPERATURES: [f32; 5] = [0.6, 0.7, 0.8, 0.8, 1.0];
+/// Draws per prompt, beside the two greedy ones.
+const SAMPLES: usize = 3;
+/// The most answers of each kind, right and wrong, that a gradient compares.
+const PER_KIND: usize = 2;
+/// How much of the plain model's distribution the anchor holds token by token.
+const ANCHOR_TOKENS: usize = 12;
+/// Small models seldom decline of their own accord, so they are shown how: pulled towards it where the
+/// context lacks the answer, and away from it elsewhere.
+const DECLINE_ADVANTAGES: [f32; 2] = [0.3, -0.05];
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Lesson {
+    pub gradients: Vec<Vec<HeadEdit>>,
+    pub trials: Vec<Trial>,
+    pub plain: Vec<Sample>,
+    pub edited: Vec<Sample>,
+    /// Answers whose verdict could not be read.
+    pub dropped: usize,
+}
+
+pub struct Teacher<'a> {
+    pub engine: &'a Engine,
+    /// Gives a profile that steers with an edit, and whose chunks carry all the features wanted.
+    pub profile: &'a dyn Fn(&[HeadEdit]) -> Profile,
+    pub judge: Option<&'a mut Judge>,
+}
+
+fn plainly(request: &Request) -> Request {
+    Request {
+        features: true,
+        game: Overrides { mode: Some(Mode::Detect), ..Overrides::default() },
+        ..request.clone()
+    }
+}
+
+/// A prompt's answers: plain, steered, the samples, then any that a hint led to.
+type Labelled = Vec<(Answer, Option<Label>)>;
+
+impl Teacher<'_> {
+    pub const MAX_TEMPERATURE: f32 = TEMPERATURES[TEMPERATURES.len() - 1];
+
+    /// With no learner, it only gathers plain answers for the detector.
+    pub fn teach(
+        &mut self,
+        cases: &[Case],
+        learner: Option<&Learner>,
+        rng: &mut impl Rng,
+    ) -> anyhow::Result<Lesson> {
+        let edit: Edit = learner.map(Learner::edit).transpose()?.unwrap_or_default().into();
+        let engine = self.engine.with_profile((self.profile)(&edit))?;
+        let mut requests = |case: &Case| {
+            let greedy = Request { features: true, ..case.request.clone() };
+            let temperature = *TEMPERATURES.choose(rng).expect("there are some");
+            let sampling = Sampling { temperature, seed: Some(rng.random()), ..Sampling::default() };
+            let n = if Task::of(case) == Task::Unanswerable { 1 } else { SAMPLES };
+            let sampled = Request { n, sampling, ..greedy.clone() };
+            if learner.is_some() { vec![plainly(&greedy), greedy, sampled] } else { vec![plainly(&greedy)] }
+        };
+        let mut drawn = self.draw(&engine, cases, cases.iter().map(&mut requests).collect())?;
+
+        let mut lesson = Lesson::default();
+        for (index, (answer, label)) in drawn.iter().flat_map(|answers| answers.iter().enumerate()) {
+            let samples = if index == 0 { &mut lesson.plain } else { &mut lesson.edited };
+            samples.extend(label.iter().map(|label| Sample::new(answer, label)));
+            lesson.dropped += usize::from(label.is_none());
+        }
+        let Some(learner) = learner else { return Ok(lesson) };
+
+        // Where no draw is right there is most to learn, and nothing to learn it from.
+        let hints = cases.iter().zip(&drawn).map(|(case, answers)| {
+            let stuck = !answers.iter().any(|(_, label)| label.as_ref().is_some_and(Label::is_faithful));
+            case.hint.iter().filter(|_| stuck).map(plainly).collect()
+        });
+        for (index, hinted) in self.draw(&engine, cases, hints.collect())?.into_iter().enumerate() {
+            drawn[index].extend(hinted);
+        }
+
+        let mut objectives = Vec::new();
+        for (case, answers) in cases.iter().zip(&drawn) {
+            let task = Task::of(case);
+            let candidates = answers.iter().map(|(answer, label)| {
+                let (label, copied) = (label.as_ref()?, case.source.copy_rate(&answer.text).unwrap_or(0.0));
+                let measures = Measures { right: label.is_faithful(), tokens: answer.tokens.len(), copied };
+                Some(Candidate { answer, label, measures })
+            });
+            let mut candidates: Vec<_> = candidates.collect();
+            let greedy = [0, 1].map(|index| candidates[index].as_ref().map(|candidate| candidate.measures));
+            // The plain answer comes last, as it is the least like what the edit writes now.
+            candidates.rotate_left(1);
+            let compared = choose(candidates.into_iter().flatten(), task);
+            let mut objective = Objective::compare(
+                &compared,
+                learner.restraints[task as usize].prices(),
+                task == Task::Judged,
+            );
+            if let [Some(plain), Some(edited)] = greedy {
+                let compared = compared
+                    .iter()
+                    .take(objective.responses.len())
+                    .map(|candidate| candidate.measures)
+                    .collect();
+                lesson.trials.push(Trial { task, plain, edited, compared });
+            }
+            let lacking = task == Task::Unanswerable;
+            if lacking || (case.question.is_some() && !objective.responses.is_empty()) {
+                let decline = Response::Text(DECLINES.choose(rng).expect("there are some").to_string());
+                objective
+                    .favour(engine.response_tokens(&decline)?, DECLINE_ADVANTAGES[usize::from(!lacking)]);
+            }
+            objectives.extend((!objective.responses.is_empty()).then_some((case, objective)));
+        }
+
+        let reads = objectives.iter().flat_map(|(case, objective)| {
+            objective.responses.iter().map(|ids| {
+                engine.submit(Request {
+                    logprobs: Some(ANCHOR_TOKENS),
+                    ..case.reading(Response::Tokens(ids.clone()))
+                })
+            })
+        });
+        let mut reads = Answer::collect_all(reads)?.into_iter();
+        for (case, objective) in objectives {
+            let logprobs = |read: Answer| read.tokens.into_iter().filter_map(|token| token.logprob).collect();
+            let plain: Vec<_> = reads.by_ref().take(objective.responses.len()).map(logprobs).collect();
+            let responses: Vec<_> = objective.responses.iter().cloned().map(Response::Tokens).collect();
+            lesson.gradients.push(engine.gradient(
+                &case.request,
+                &responses,
+                edit.clone(),
+                move |edited| objective.pulls(&plain, &edited),
+            )?);
+        }
+        Ok(lesson)
+    }
+
+    fn draw(
+        &mut self,
+        engine: &Engine,
+        cases: &[Case],
+        requests: Vec<Vec<Request>>,
+    ) -> anyhow::Result<Vec<Labelled>> {
+        let counts: Vec<usize> =
+            requests.iter().map(|requests| requests.iter().map(|request| request.n).sum()).collect();
+        let answers =
+            Answer::collect_all(requests.into_iter().flatten().map(|request| engine.submit(request)))?;
+        let owners = cases.iter().zip(&counts).flat_map(|(case, &count)| std::iter::repeat_n(case, count));
+        let labels = label(self.judge.as_deref_mut(), owners.zip(&answers))?;
+        let mut labelled = answers.into_iter().zip(labels);
+        Ok(counts.into_iter().map(|count| labelled.by_ref().take(count).collect()).collect())
+    }
+}
+
+/// The first few distinct answers of each kind, since each costs three passes through the model.
+fn choose<'a>(candidates: impl Iterator<Item = Candidate<'a>>, task: Task) -> Vec<Candidate<'a>> {
+    let mut chosen = Vec::<Candidate>::new();
+    for candidate in candidates {
+        let alike = chosen.iter().filter(|other| other.measures.right == candidate.measures.right).count();
+        // Wrong summaries still differ in their sentences, and are read only up to the first wrong one.
+        let room = if task == Task::Judged && !candidate.measures.right { 2 * PER_KIND } else { PER_KIND };
+        if alike < room && chosen.iter().all(|other| other.answer.text != candidate.answer.text) {
+            chosen.push(candidate);
+        }
+    }
+    chosen
+}

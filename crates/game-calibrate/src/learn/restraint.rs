@@ -1,0 +1,158 @@
+//! Keeps the gain from coming out of length or copying.
+//!
+//! Longer answers match more often, shorter summaries err less, and copies are always entailed.
+//! So each has a price in the reward, and feedback from greedy answers sets it.
+
+use serde::{Deserialize, Serialize};
+
+use super::Task;
+
+/// The length to hold, relative to plain answers, for questions and for judged text. Plain summaries
+/// often run on until they are cut off.
+const LENGTHS: [f32; 2] = [1.02, 0.8];
+/// The most by which the share of copied 4-grams may rise.
+const MAX_COPYING: f32 = 0.06;
+/// Tokens per unit of length in a reward.
+const TOKENS: f32 = 30.0;
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Measures {
+    pub right: bool,
+    pub tokens: usize,
+    pub copied: f32,
+}
+
+/// One prompt's answers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trial {
+    pub task: Task,
+    /// Both are greedy.
+    pub plain: Measures,
+    pub edited: Measures,
+    /// Those that the gradient compared.
+    pub compared: Vec<Measures>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Prices {
+    length: f32,
+    copying: f32,
+}
+
+impl Prices {
+    pub fn cost(&self, answer: &Measures) -> f32 {
+        self.length * answer.tokens as f32 / TOKENS + self.copying * answer.copied
+    }
+}
+
+/// Sums over trials, in which old ones fade.
+#[derive(Default)]
+struct Sums {
+    count: f32,
+    gain: f32,
+    plain_tokens: f32,
+    edited_tokens: f32,
+    copying: f32,
+}
+
+pub struct Restraint {
+    task: Task,
+    recent: Sums,
+    /// Longer, as the gain is noisy.
+    shown: Sums,
+    /// Within prompts: the covariance of length with being right, and the variance of length.
+    slope: (f32, f32),
+    accumulated: Prices,
+}
+
+impl Sums {
+    fn add(&mut self, Trial { plain, edited, .. }: &Trial, memory: f32) {
+        for (sum, x) in [
+            (&mut self.count, 1.0),
+            (&mut self.gain, f32::from(edited.right) - f32::from(plain.right)),
+            (&mut self.plain_tokens, plain.tokens as f32),
+            (&mut self.edited_tokens, edited.tokens as f32),
+            (&mut self.copying, edited.copied - plain.copied),
+        ] {
+            *sum = *sum * (1.0 - memory.recip()) + x;
+        }
+    }
+}
+
+impl Restraint {
+    pub fn new(task: Task) -> Self {
+        Self {
+            task,
+            recent: Sums::default(),
+            shown: Sums::default(),
+            slope: (0.0, 0.0),
+            accumulated: Prices::default(),
+        }
+    }
+
+    /// How far length, as a log ratio, and copying are over their marks.
+    fn excess(&self) -> Prices {
+        let Some(length) = LENGTHS.get(self.task as usize) else { return Prices::default() };
+        // As if ten unchanged answers had come first, so that the first few move nothing much.
+        let Sums { count, plain_tokens, edited_tokens, copying, .. } = self.recent;
+        let ratio = (edited_tokens + 10.0 * TOKENS) / (plain_tokens + 10.0 * TOKENS);
+        Prices { length: (ratio / length).ln(), copying: copying / (count + 10.0) - MAX_COPYING }
+    }
+
+    pub fn observe(&mut self, trial: &Trial) {
+        self.recent.add(trial, 40.0);
+        self.shown.add(trial, 150.0);
+        let mean = trial.compared.iter().map(|answer| answer.tokens as f32).sum::<f32>()
+            / trial.compared.len() as f32;
+        for answer in &trial.compared {
+            let longer = (answer.tokens as f32 - mean) / TOKENS;
+            self.slope = (
+                0.999 * self.slope.0 + longer * f32::from(answer.right),
+                0.999 * self.slope.1 + longer * longer,
+            );
+        }
+        let excess = self.excess();
+        self.accumulated.length = (self.accumulated.length + 0.004 * excess.length).clamp(-0.6, 0.6);
+        self.accumulated.copying = (self.accumulated.copying + 0.03 * excess.copying).clamp(0.0, 1.0);
+    }
+
+    pub fn prices(&self) -> Prices {
+        let excess = self.excess();
+        // At the slope's price, length alone neither gains nor loses.
+        let neutral = self.slope.0 / (self.slope.1 + 2.0);
+        Prices {
+            length: neutral + self.accumulated.length + 0.9 * excess.length,
+            copying: (self.accumulated.copying + 3.0 * excess.copying).max(0.0),
+        }
+    }
+
+    pub fn status(&self) -> Option<String> {
+        let Sums { count, gain, plain_tokens, edited_tokens, copying } = self.shown;
+        tracing::debug!(task = %self.task, excess = ?self.excess(), prices = ?self.prices());
+        (count > 0.0).then(|| {
+            let (gain, length, copying) =
+                (100.0 * gain / count, edited_tokens / plain_tokens, 100.0 * copying / count);
+            format!("{} {gain:+.0} points, length {length:.2}, copying {copying:+.0}", self.task)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn prices(task: Task, edited: Measures) -> Prices {
+        let (mut restraint, plain) =
+            (Restraint::new(task), Measures { right: true, tokens: 40, copied: 0.3 });
+        (0..100).for_each(|_| restraint.observe(&Trial { task, plain, edited, compared: Vec::new() }));
+        restraint.prices()
+    }
+
+    #[test]
+    fn what_drifts_gets_a_price_that_pushes_it_back() {
+        let longer = prices(Task::Questions, Measures { right: true, tokens: 55, copied: 0.3 });
+        assert!(longer.length > 0.2 && longer.copying == 0.0, "{longer:?}");
+        let terse_copies = prices(Task::Judged, Measures { right: true, tokens: 20, copied: 0.5 });
+        assert!(terse_copies.length < -0.2 && terse_copies.copying > 0.2, "{terse_copies:?}");
+    }
+}
