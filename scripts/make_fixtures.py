@@ -2,7 +2,7 @@
 
 The results are committed, so the tests need no PyTorch. To write them again:
 
-    pip install torch transformers && python scripts/make_fixtures.py
+    pip install torch transformers rouge-score && python scripts/make_fixtures.py
 """
 
 import json
@@ -11,9 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from rouge_score.rouge_scorer import RougeScorer
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 
@@ -259,6 +266,37 @@ def templates() -> None:
     write_json(FIXTURES / "templates.json", cases)
 
 
+def judge() -> None:
+    """The default judge's verdicts, and ROUGE, on short and long texts."""
+    name = "cross-encoder/nli-deberta-v3-base"
+    model, tokenizer = (
+        AutoModelForSequenceClassification.from_pretrained(name),
+        AutoTokenizer.from_pretrained(name),
+    )
+    short = "The council voted 7 to 4 to close the pool. Dr. Éva Ortiz opposed it, and the café stays open."
+    # Long enough that distant positions share embeddings.
+    long = short + "".join(f" Lane {i} was painted in {1950 + 3 * i}." for i in range(60))
+    claims = [
+        "The council voted to close the pool.",
+        "Ortiz supported the vote to close the café.",
+        "The pool is popular.",
+        "Lane 7 was painted in 1971.",
+        "The vote was close.",
+    ]
+    scorer, cases = RougeScorer(["rouge1", "rouge2", "rougeL"]), []
+    for document in short, long:
+        for claim in claims:
+            inputs = tokenizer(document, claim, return_tensors="pt")
+            entailment = model(**inputs).logits.softmax(-1)[0, model.config.label2id["entailment"]]
+            # rouge-score splits words at letters outside ASCII.
+            scores = scorer.score(*(text.replace("é", "e").replace("É", "E") for text in (document, claim)))
+            rouge = [score.fmeasure for score in scores.values()]
+            cases.append(
+                {"document": document, "claim": claim, "entailment": float(entailment), "rouge": rouge}
+            )
+    write_json(FIXTURES / "judge.json", cases)
+
+
 def main() -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
@@ -268,6 +306,7 @@ def main() -> None:
     chain()
     real_model()
     templates()
+    judge()
 
 
 if __name__ == "__main__":

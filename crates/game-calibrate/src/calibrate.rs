@@ -120,7 +120,8 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
     })?;
     let cases = Cases::new(engine, setup.max_tokens());
     for row in own.0.iter().chain(&written.0).flatten() {
-        responses::check(engine, &cases.fixed(row, None)?, row)?;
+        let instruction = paper.then(|| paper_instruction(row));
+        responses::check(engine, &cases.fixed(row, instruction.as_deref())?, row)?;
     }
     let needs_judge = own.0.iter().flatten().any(|row| row.answers.is_empty())
         || written.0.iter().flatten().flat_map(|row| &row.written).any(|written| written.spans.is_none());

@@ -116,15 +116,17 @@ impl<'a> Cases<'a> {
     /// dropped or joined by some of `others`'.
     pub fn varied(&self, row: &Row, others: &[Row], rng: &mut impl Rng) -> anyhow::Result<Case> {
         let wording = Wording::random(rng, &self.forms, row.question.is_some());
-        let question = match (&row.prompt, &row.question) {
-            (Some(_), _) => return self.fixed(row, None),
-            (None, None) => {
-                return self.case(row, wording.request(&row.document, None), row.document.clone());
-            }
-            (None, Some(question)) => Some(question.as_str()),
+        if row.prompt.is_some() {
+            return self.fixed(row, None);
+        }
+        let question = row.question.as_deref();
+        let lacking = (question.is_some() && rng.random_bool(UNANSWERABLE))
+            .then(|| without_answer(row, others, rng))
+            .flatten();
+        let document = match question {
+            Some(_) => lacking.clone().unwrap_or_else(|| rearranged(row, others, rng)),
+            None => row.document.clone(),
         };
-        let lacking = rng.random_bool(UNANSWERABLE).then(|| without_answer(row, others, rng)).flatten();
-        let document = lacking.clone().unwrap_or_else(|| rearranged(row, others, rng));
         let Ok(mut case) = self.case(row, wording.request(&document, question), document) else {
             // Too long for the model, so the row must stand or fall as it was given.
             return self.fixed(row, None);

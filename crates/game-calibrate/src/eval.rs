@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use game_core::{Mode, Overrides, Settings};
-use game_engine::{Engine, Request, Sampling};
+use game_engine::{Engine, Prompt, Request, Sampling};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
@@ -74,17 +74,29 @@ pub fn evaluate(options: &Evaluation) -> anyhow::Result<Report> {
 
     let runs = run::expand(&options.runs, options.sweep.as_ref())?;
     let engine = &setup.start(|_| {})?;
-    let mut base = engine.defaults();
-    if setup.preset == Some(Preset::Paper) {
-        base = Settings { flag_below: base.flag_below, ..Settings::PAPER };
+    let defaults_in = |mode: Option<Mode>| {
+        let own = mode.map_or(engine.defaults(), |mode| engine.defaults_in(mode));
+        if setup.preset == Some(Preset::Paper) {
+            Settings { flag_below: own.flag_below, ..Settings::PAPER }
+        } else {
+            own
+        }
+    };
+    let settings = runs.iter().map(|run| run.settings(defaults_in)).collect::<anyhow::Result<Vec<_>>>()?;
+    for (run, settings) in runs.iter().zip(&settings) {
+        let request = Request {
+            game: run::overrides(settings),
+            max_tokens: Some(0),
+            ..Request::new(Prompt::Tokens(vec![0]))
+        };
+        engine.submit(request).with_context(|| format!("in the run {}", run.name))?;
     }
-    let settings = runs.iter().map(|run| run.settings(base)).collect::<anyhow::Result<Vec<_>>>()?;
     let maker = Cases::new(engine, setup.max_tokens());
     let make = |rows: &[Row], index: usize| options.case(&maker, rows, index);
     let mut needs_judge = false;
     for (_, rows) in &files {
         for index in 0..rows.len() {
-            needs_judge |= options.judged && make(rows, index)?.truth == Truth::Judged;
+            needs_judge |= make(rows, index)?.truth == Truth::Judged && options.judged;
         }
     }
     let mut judge = needs_judge.then(|| Judge::load(setup, Scope::Windows)).transpose()?;

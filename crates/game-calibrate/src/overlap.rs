@@ -34,7 +34,7 @@ pub fn declines(text: &str) -> bool {
               (?: (?:do|does|could|can)\s?not | (?:do|does|could|ca)n['’]t | (?:unable|not\ possible)\ to )
                 \s (?:\w+ly\s)? (?: know|say|mention|state|contain|provide|specify|answer|find|determine|tell
                                   | be\ (?:found|determined|answered) | (?:have|give|include)\ (?:\w+\ ){0,2}information )
-            | (?:not|n['’]t) \s (?:\w+ly\s)? (?: mentioned|stated|provided|specified
+            | (?:not|\w+n['’]t) \s (?:\w+ly\s)? (?: mentioned|stated|provided|specified
                                               | (?:given\ |found\ |available\ )?in\ the\ (?:document|text|passage|context) )
             | no\ (?:\w+\ )?(?:information|answer|mention) | not\ enough\ information | unanswerable )",
         )

@@ -30,6 +30,9 @@ pub struct Profile {
     /// Indexed by layer, then by query head.
     pub learned_edit: Option<Vec<Vec<HeadEdit>>>,
     // Format 1 lacks the rest.
+    /// Defaults for a request that names one of their modes, since each has its own best λ and flag.
+    #[serde(default)]
+    pub other_modes: Vec<Settings>,
     #[serde(default)]
     pub response_detector: Option<ResponseDetector>,
     #[serde(default)]
@@ -138,6 +141,7 @@ impl Profile {
             detector,
             edited_detectors: Vec::new(),
             learned_edit: None,
+            other_modes: Vec::new(),
             response_detector: None,
             coverage: None,
             data: Vec::new(),
@@ -191,8 +195,16 @@ impl Profile {
         SettingError::check("retry_temperature", self.retry_temperature, 0.01..=2.0)?;
         let response_flag = self.response_detector.as_ref().map_or(0.0, |response| response.flag_below);
         SettingError::check("response_detector.flag_below", response_flag, 0.0..=1.0)?;
-        self.defaults.check()?;
-        self.supports(&self.defaults)
+        self.other_modes
+            .iter()
+            .chain([&self.defaults])
+            .try_for_each(|settings| settings.check().and(self.supports(settings)))
+    }
+
+    pub fn defaults_in(&self, mode: Mode) -> Settings {
+        let own =
+            [&self.defaults].into_iter().chain(&self.other_modes).find(|settings| settings.mode == mode);
+        Settings { mode, ..*own.unwrap_or(&self.defaults) }
     }
 
     fn detectors(&self) -> impl Iterator<Item = &Detector> {

@@ -166,3 +166,22 @@ fn a_short_last_chunk_is_scored_on_its_own_tokens() {
         Next::Accept(Verdict { score: 0.2499..0.2501, .. })
     ));
 }
+
+#[test]
+fn features_keep_the_order_that_stored_weights_have() {
+    let reading = |x: f32, hidden: [f32; 2], logprob| {
+        let heads =
+            [x, 2.0 * x].map(|x| HeadStats { lookback: x, sink: x / 2.0, context: x / 4.0, peak: x / 8.0 });
+        Reading { heads: heads.into(), hidden: hidden.into(), logprob }
+    };
+    let chunk = [reading(0.1, [3.0, 3.0], -1.0), reading(0.3, [-0.5, 0.5], -3.0)];
+    let masses = [0.1, 0.2, 0.05, 0.1, 0.025, 0.05].map(|mass: f32| (mass + 1e-4).ln());
+    let expected = [&[0.2, 0.4][..], &masses, &[-2.0, -3.0], &[0.0, 1.0]].concat();
+    for (set, len) in
+        [(Features::Lookback, 2), (Features::Attention, 8), (Features::Logprobs, 10), (Features::Hidden, 12)]
+    {
+        let found = set.of(&chunk);
+        assert_eq!((found.len(), set.len(2, 2)), (len, len));
+        assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-6), "{found:?}");
+    }
+}

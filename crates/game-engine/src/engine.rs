@@ -19,7 +19,8 @@ pub struct Engine(pub(crate) Arc<Inner>);
 pub(crate) struct Inner {
     pub frontend: Arc<Frontend>,
     pub profile: Option<Arc<Profile>>,
-    pub defaults: Settings,
+    /// Of a request that names none.
+    pub mode: Mode,
     pub identity: ModelId,
     pub max_model_len: usize,
     pub short_rope_len: Option<usize>,
@@ -47,8 +48,8 @@ impl Engine {
     pub fn with_profile(&self, profile: Profile) -> Result<Self, ProfileError> {
         profile.check()?;
         profile.fits_shape(&self.0.identity)?;
-        let (defaults, profile) = (profile.defaults, Some(Arc::new(profile)));
-        Ok(Self(Arc::new(Inner { profile, defaults, ..Inner::clone(&self.0) })))
+        let (mode, profile) = (profile.defaults.mode, Some(Arc::new(profile)));
+        Ok(Self(Arc::new(Inner { profile, mode, ..Inner::clone(&self.0) })))
     }
 
     /// Checks, tokenizes and queues a request. Tokenizing takes time, so in async code use `spawn_blocking`.
@@ -165,7 +166,10 @@ impl Engine {
             }
             return Ok(Some((Arc::new(profile), settings)));
         }
-        let settings = self.0.defaults.with(&request.game).map_err(in_game)?;
+        let settings = self
+            .defaults_in(request.game.mode.unwrap_or(self.0.mode))
+            .with(&request.game)
+            .map_err(in_game)?;
         if settings.mode == Mode::Off {
             return Ok(None);
         }
@@ -205,7 +209,12 @@ impl Engine {
 
     /// The settings of a request that changes none.
     pub fn defaults(&self) -> Settings {
-        self.0.defaults
+        self.defaults_in(self.0.mode)
+    }
+
+    /// The settings of a request that names only its mode.
+    pub fn defaults_in(&self, mode: Mode) -> Settings {
+        self.profile().map_or(Settings { mode, ..Settings::PAPER }, |profile| profile.defaults_in(mode))
     }
 
     /// The model's name, shape and fingerprint.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 
 use bytesize::ByteSize;
-use game_core::{Mode, Settings};
+use game_core::Mode;
 use game_kernels::{BLOCK_SIZE, Cpu, Isa, Precision};
 use game_model::{Checkpoint, Config, Decoder, ModelFiles, identify};
 use tokio::sync::{Semaphore, watch};
@@ -105,8 +105,7 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
     let checkpoint = if options.random_weights { Checkpoint::random() } else { Checkpoint::open(&files)? };
     let identity = identify(files.name(), &config, template.as_deref(), Some(&checkpoint))?;
     let profile = profiles::choose(options, given_profile, &identity, !options.random_weights)?;
-    let mut defaults = profile.as_ref().map_or(Settings::PAPER, |profile| profile.defaults);
-    defaults.mode = options.mode.unwrap_or(defaults.mode);
+    let mode = options.mode.or(profile.as_ref().map(|profile| profile.defaults.mode)).unwrap_or(Mode::Off);
 
     let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(options.threads)
@@ -124,7 +123,7 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
         options.isa,
         options.threads,
         options.weights,
-        defaults.mode
+        mode
     );
 
     if let Some(profile) = &profile {
@@ -146,7 +145,7 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
     let engine = Engine(Arc::new(Inner {
         frontend: Arc::new(frontend),
         profile: profile.map(Arc::new),
-        defaults,
+        mode,
         identity,
         max_model_len,
         short_rope_len: config.short_rope_len,

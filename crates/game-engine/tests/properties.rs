@@ -1,5 +1,8 @@
 //! Seeded properties of the engine, on tiny random models. Results are compared bit for bit.
 
+#[path = "properties/reading.rs"]
+mod reading;
+
 use std::time::Duration;
 
 use bytesize::ByteSize;

@@ -1,7 +1,7 @@
 //! Tries settings on documents that were not fitted on, and makes the best the default.
 
 use anyhow::{Context, ensure};
-use game_core::{Detector, EditedDetector, Mode, Profile, Settings, sigmoid};
+use game_core::{Detector, EditKey, EditedDetector, Mode, Profile, Settings, sigmoid};
 use game_engine::Request;
 use serde::{Deserialize, Serialize};
 
@@ -62,20 +62,21 @@ fn ratio(ours: &[Outcome], theirs: &[Outcome], of: impl Fn(&Outcome) -> Option<f
     Some(mean(ours.iter().filter_map(&of))? / mean(theirs.iter().filter_map(&of))?)
 }
 
+fn first_edit(settings: &Settings) -> Option<EditKey> {
+    (settings.mode == Mode::Steer).then(|| settings.edit_key(settings.eta))
+}
+
 /// The detector that scores a first attempt under `settings`.
 fn first_detector<'a>(profile: &'a mut Profile, settings: &Settings) -> &'a mut Detector {
-    let key = (settings.mode == Mode::Steer).then(|| settings.edit_key(settings.eta));
-    let edited = profile.edited_detectors.iter_mut().find(|edited| Some(edited.edit) == key);
+    let edited = profile.edited_detectors.iter_mut().find(|edited| Some(edited.edit) == first_edit(settings));
     edited.map_or(&mut profile.detector, |edited| &mut edited.detector)
 }
 
 impl Run<'_> {
     pub(super) fn validate(&mut self, mut profile: Profile, rows: &[Row]) -> anyhow::Result<Profile> {
-        let candidates = if self.is_paper() {
-            &[Settings { mode: Mode::Detect, ..Settings::PAPER }][..]
-        } else {
-            &CANDIDATES
-        };
+        // With the paper's preset there is no learned edit to name.
+        let paper = [Settings { prior: Settings::PAPER.prior, ..CANDIDATES[0] }];
+        let candidates = if self.is_paper() { &paper[..] } else { &CANDIDATES };
         // Each strength starts from the one fitted detector, and is then centred on its own answers.
         for settings in candidates.iter().filter(|settings| settings.eta != STEER.eta) {
             let detector = profile.edited_detectors[0].detector.clone();
@@ -84,55 +85,64 @@ impl Run<'_> {
         let outcomes = self.outcomes(&profile, candidates, rows)?;
         self.record("validation rows", rows.len() as f32);
         let chosen = self.choose(candidates, &outcomes);
-        let mut defaults = candidates[chosen];
         if chosen == 0 && !self.is_paper() {
             tracing::warn!(
                 "no setting beat plain decoding on the validation rows, so the profile's mode is detect"
             );
         }
 
-        let mut scores = outcomes[chosen].iter().flat_map(|outcome| &outcome.chunks).copied().collect();
-        for (settings, outcomes) in candidates
-            .iter()
-            .zip(&outcomes)
-            .filter(|(settings, _)| settings.max_attempts == 1 || self.is_paper())
-            .collect::<Vec<_>>()
+        let mut shifts = Vec::new();
+        for (settings, outcomes) in
+            candidates.iter().zip(&outcomes).filter(|(settings, _)| settings.max_attempts == 1)
         {
             let samples: Vec<_> = outcomes.iter().flat_map(|outcome| &outcome.sample).collect();
-            let is_default = (settings.mode == Mode::Steer) == (defaults.mode == Mode::Steer)
-                && settings.eta == defaults.eta;
             let detector = first_detector(&mut profile, settings);
-            let shift = if self.is_paper() { 0.0 } else { recentre(detector, &samples) };
-            let answers = detector
-                .answer
-                .as_ref()
-                .and_then(|answer| auroc(&scored(answer, samples.iter().flat_map(|sample| &sample.answer))));
-            answers
-                .into_iter()
-                .for_each(|auroc| self.record(&format!("{}: answer AUROC", name(settings)), auroc));
-            if is_default {
-                // So that the same chunks are retried as were in validation.
-                defaults.lambda = (100.0 * sigmoid((defaults.lambda / (1.0 - defaults.lambda)).ln() + shift))
-                    .round()
-                    / 100.0;
-                if defaults == (Settings { lambda: defaults.lambda, ..*settings }) {
-                    scores = scored(detector, samples.iter().flat_map(|sample| &sample.chunks));
-                }
+            shifts.push((
+                first_edit(settings),
+                if self.is_paper() { 0.0 } else { recentre(detector, &samples) },
+            ));
+            let answers = samples.iter().flat_map(|sample| &sample.answer);
+            if let Some(auroc) =
+                detector.answer.as_ref().and_then(|detector| auroc(&scored(detector, answers)))
+            {
+                self.record(&format!("{}: answer AUROC", name(settings)), auroc);
             }
         }
-        profile.edited_detectors.retain(|edited| [STEER.eta, defaults.eta].contains(&edited.edit.eta));
-
-        defaults.flag_below = self.check_detector("", &scores)?;
-        if defaults.max_attempts == 1 {
-            // For a request that asks for retries, or for mode `edit`.
-            defaults.lambda = if defaults.mode == Mode::Steer { 0.0 } else { defaults.flag_below };
-            defaults.max_attempts = Settings::PAPER.max_attempts;
-        }
-        profile.defaults = if self.is_paper() {
-            Settings { flag_below: defaults.flag_below, ..Settings::PAPER }
-        } else {
-            defaults
+        // A candidate's settings and scores, as they are now that its detector has moved.
+        let settle = |index: usize| {
+            let settings = candidates[index];
+            let shift = shifts
+                .iter()
+                .find(|(edit, _)| *edit == first_edit(&settings))
+                .map_or(0.0, |(_, shift)| *shift);
+            let moved = |score: f32| sigmoid((score / (1.0 - score)).ln() + shift);
+            let chunks = outcomes[index].iter().flat_map(|outcome| &outcome.chunks);
+            let scores: Vec<_> = chunks.map(|&(score, faithful)| (moved(score), faithful)).collect();
+            // One attempt is given as λ = 0, so that a request can ask for retries with λ alone.
+            let lambda = if settings.max_attempts == 1 {
+                0.0
+            } else {
+                (100.0 * moved(settings.lambda)).round() / 100.0
+            };
+            let flag_below = flagging(&scores).map_or(0.0, |flagging| flagging.below);
+            (Settings { lambda, flag_below, max_attempts: 2, ..settings }, scores)
         };
+
+        let (defaults, scores) = settle(chosen);
+        self.check_detector("", &scores)?;
+        if self.is_paper() {
+            profile.defaults = Settings { flag_below: defaults.flag_below, ..Settings::PAPER };
+            return Ok(profile);
+        }
+        profile.defaults = defaults;
+        profile.edited_detectors.retain(|edited| [STEER.eta, defaults.eta].contains(&edited.edit.eta));
+        for mode in [Mode::Detect, Mode::Steer, Mode::Edit, Mode::Resample]
+            .into_iter()
+            .filter(|&mode| mode != defaults.mode)
+        {
+            let first = candidates.iter().position(|settings| settings.mode == mode).unwrap_or(0);
+            profile.other_modes.push(Settings { mode, ..settle(first).0 });
+        }
         Ok(profile)
     }
 
@@ -186,7 +196,7 @@ impl Run<'_> {
                         right: label.as_ref().map(|label| label.is_faithful()),
                         sample: label
                             .as_ref()
-                            .filter(|_| candidates.len() == 1 || engine.defaults().max_attempts == 1)
+                            .filter(|_| engine.defaults().max_attempts == 1)
                             .map(|label| Sample::new(answer, label)),
                         tokens: answer.tokens.len(),
                         time: case.prompt_tokens as f32 / PREFILL_SPEED

@@ -33,7 +33,7 @@ impl FromStr for Run {
         };
         let changes = name.split(',').filter(|&part| part != "default").map(change).collect();
         let run = Self { name, changes, point: None };
-        run.settings(Settings::PAPER)?;
+        run.settings(|_| Settings::PAPER)?;
         Ok(run)
     }
 }
@@ -52,7 +52,12 @@ impl FromStr for Sweep {
 }
 
 impl Run {
-    pub(super) fn settings(&self, defaults: Settings) -> anyhow::Result<Settings> {
+    /// `defaults_in` gives the defaults of the run's mode, or of none.
+    pub(super) fn settings(
+        &self,
+        defaults_in: impl Fn(Option<Mode>) -> Settings,
+    ) -> anyhow::Result<Settings> {
+        let defaults = defaults_in(self.changes.get("mode").and_then(|mode| mode.as_str()?.parse().ok()));
         let mut json = defaults.to_json();
         json.extend(self.changes.clone());
         let settings: Settings =

@@ -74,10 +74,14 @@ impl Entailment {
         Ok(pieces)
     }
 
-    fn questions(&self, document: &Document, claim: &Claim) -> anyhow::Result<VecDeque<Question>> {
-        let invention =
-            claim.case.source.first_invention(claim.text).filter(|_| self.scope == Scope::Excerpt);
-        let pieces = self.pieces(claim.text)?.into_iter();
+    /// The sentence with the byte `invention` gets no premises, and so fails.
+    fn questions(
+        &self,
+        document: &Document,
+        text: &str,
+        invention: Option<usize>,
+    ) -> anyhow::Result<VecDeque<Question>> {
+        let pieces = self.pieces(text)?.into_iter();
         let question = |(range, piece): (Range<usize>, Piece)| {
             let ([first, between, last], room) =
                 (self.separators, self.model.max_len() - 3 - piece.tokens.len());
@@ -85,14 +89,11 @@ impl Entailment {
                 |premise: Vec<u32>| [&[first], &premise[..], &[between], &piece.tokens, &[last]].concat();
             let invents = invention.is_some_and(|at| range.contains(&at));
             let premises = if invents { Vec::new() } else { document.premises(&piece, self.scope, room) };
-            Question {
-                span: code_points(claim.text, range),
-                inputs: premises.into_iter().map(input).collect(),
-            }
+            Question { span: code_points(text, range), inputs: premises.into_iter().map(input).collect() }
         };
         // A stray mark or bullet claims nothing.
         Ok(pieces
-            .filter(|(range, _)| overlap::raw_words(&claim.text[range.clone()]).next().is_some())
+            .filter(|(range, _)| overlap::raw_words(&text[range.clone()]).next().is_some())
             .map(question)
             .collect())
     }
@@ -104,7 +105,9 @@ impl Entailment {
             let pieces = self.pieces(&claims[0].case.document)?;
             let document = Document::new(pieces.into_iter().map(|(_, piece)| piece).collect());
             for claim in claims {
-                open.push(self.questions(&document, claim)?);
+                let invention =
+                    claim.case.source.first_invention(claim.text).filter(|_| self.scope == Scope::Excerpt);
+                open.push(self.questions(&document, claim.text, invention)?);
             }
         }
 
@@ -156,5 +159,45 @@ impl Entailment {
             }
         }
         Ok(probabilities)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(serde::Deserialize)]
+    struct Expected {
+        document: String,
+        claim: String,
+        entailment: f32,
+        rouge: [f32; 3],
+    }
+
+    #[test]
+    fn it_matches_transformers_and_rouge_matches_its_reference() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/judge.json");
+        let cases: Vec<Expected> = serde_json::from_str(&read_text(path.as_ref()).unwrap()).unwrap();
+        let mut judge = Entailment::load(crate::DEFAULT_JUDGE, &Options::default(), Scope::Windows).unwrap();
+        let log_odds = |p: f32| (p / (1.0 - p)).ln();
+        for cases in cases.chunk_by(|a, b| a.document == b.document) {
+            let document = Document::new(
+                judge.pieces(&cases[0].document).unwrap().into_iter().map(|piece| piece.1).collect(),
+            );
+            let inputs = cases.iter().flat_map(|case| {
+                judge.questions(&document, &case.claim, None).unwrap().remove(0).unwrap().inputs
+            });
+            let inputs: Vec<_> = inputs.collect();
+            assert_eq!(inputs.len(), cases.len());
+            for (case, found) in cases.iter().zip(judge.probabilities(&inputs).unwrap()) {
+                println!("{found} for {}", case.entailment);
+                assert!((log_odds(found) - log_odds(case.entailment)).abs() < 0.05, "{}", case.claim);
+                let rouge = overlap::rouge(&case.claim, &case.document);
+                assert!(
+                    rouge.iter().zip(case.rouge).all(|(ours, theirs)| (ours - theirs).abs() < 1e-6),
+                    "{rouge:?}"
+                );
+            }
+        }
     }
 }
