@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from harness import MODELS, fails, import_lens, succeeds, text_of, user
-from judge_server import JudgeServer
+from judge_server import JudgeServer, no_digits
 from test_calibrate import MODEL, text, write
 
 
@@ -28,7 +28,7 @@ def evaluate(tmp_path):
 def test_figures_are_those_of_the_servers_answers(evaluate, qwen):
     rng = random.Random(0)
     rows = [{"messages": user(text(rng, 6))} for _ in range(40)]
-    with JudgeServer() as judge:
+    with JudgeServer(no_digits) as judge:
         runs = evaluate(rows, "--run", "steer,prior=learned,eta=3", "--judge", judge.url, "--perplexity")
 
     right = []
@@ -72,9 +72,8 @@ def test_a_sweep_is_plotted(evaluate, tmp_path):
 
 
 def test_with_the_answer_taken_out_only_declining_is_right(evaluate):
-    rows = [
-        {"context": f"Row {i}.\n\nThe key is e.", "question": "Key?", "answers": ["e"]} for i in range(20)
-    ]
+    keys = list("bcdefghijk")
+    rows = [{"context": f"{i}\n\nThe key is e.", "question": "Key?", "answers": keys} for i in range(20)]
     assert evaluate(rows)[0]["right"] > 0 == evaluate(rows, "--unanswerable")[0]["right"]
 
 

@@ -62,7 +62,7 @@ impl Run {
         json.extend(self.changes.clone());
         let settings: Settings =
             serde_path_to_error::deserialize(Value::Object(json)).map_err(|error| anyhow!("{error}"))?;
-        defaults.with(&overrides(&settings)).with_context(|| format!("in the run {}", self.name))
+        defaults.with(&overrides(&settings)).map_err(|error| anyhow!("in the run {}, {error}", self.name))
     }
 }
 
