@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use game_engine::{Chunk, Event, Generation, Token};
+use game_engine::{Chunk, Event, FinishReason, Generation, Token};
 
 #[derive(Clone, Debug, Default)]
 pub struct Answer {
@@ -12,6 +12,8 @@ pub struct Answer {
     pub chunks: Vec<(Range<usize>, Chunk)>,
     pub score: Option<f32>,
     pub discarded_tokens: usize,
+    /// Whether it ran into `max_tokens`.
+    pub cut_off: bool,
 }
 
 impl Answer {
@@ -27,6 +29,7 @@ impl Answer {
             answer.tokens.extend(delta.tokens);
             if let Some(finish) = delta.finish {
                 (answer.score, answer.discarded_tokens) = (finish.score, finish.discarded_tokens);
+                answer.cut_off = finish.reason == FinishReason::Length;
             }
         }
         Ok(answers)

@@ -270,8 +270,8 @@ impl Run<'_> {
             self.dropped += lesson.dropped;
             let held_out = is_held_out(step, steps);
             lesson.plain.into_iter().for_each(|sample| plain.push(sample, held_out));
-            // The rate falls as it goes, so later steps' edits are close to the last.
-            if step >= steps / 3 {
+            // Later steps' edits are close to the last.
+            if step >= steps * 2 / 5 {
                 lesson.edited.into_iter().for_each(|sample| edited.push(sample, held_out));
             }
             self.progress

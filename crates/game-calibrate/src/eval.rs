@@ -153,8 +153,11 @@ impl Evaluation {
         }
         let paper = (self.setup.preset == Some(Preset::Paper)).then(|| paper_instruction(&row));
         let mut case = maker.fixed(&row, self.instruction.as_deref().or(paper.as_deref()))?;
-        case.request.sampling =
-            Sampling { temperature: self.temperature, seed: (self.temperature > 0.0).then_some(index as i64), ..Sampling::default() };
+        case.request.sampling = Sampling {
+            temperature: self.temperature,
+            seed: (self.temperature > 0.0).then_some(index as i64),
+            ..Sampling::default()
+        };
         if self.unanswerable {
             case.truth = Truth::Absent;
         }

@@ -13,7 +13,9 @@ pub use self::lesson::{Lesson, Teacher};
 use self::restraint::Restraint;
 use crate::case::{Case, Truth};
 
-const RATE: f64 = 0.06;
+const RATE: f64 = 0.045;
+/// The last share of the steps, over which the rate falls to 0. Until then every prompt counts alike.
+const COOLING: f64 = 0.4;
 /// `[decay, flat, sink, sharpen]` per unit of parameter. `decay` adds nothing to `sink`, and `sharpen` is potent.
 const COLUMNS: [f32; 4] = [0.0, 1.0, 1.0, 0.3];
 /// A prompt's gradient is cut to this many times the usual size, since a few are vast.
@@ -93,7 +95,9 @@ impl Learner {
         }
         // Adam's first steps are full-sized, whatever the evidence.
         let warm = ((self.done + 1) as f64 / 5.0).min(1.0);
-        self.optimizer.set_learning_rate(RATE * warm * (1.0 - self.done as f64 / self.steps as f64));
+        self.optimizer.set_learning_rate(
+            RATE * warm * ((1.0 - self.done as f64 / self.steps as f64) / COOLING).min(1.0),
+        );
         // A loss whose gradient is `sum`.
         let sum = Tensor::from_vec(sum, self.parameters.shape(), &Device::Cpu)?;
         self.optimizer.backward_step(&(self.parameters.as_tensor() * sum)?.sum_all()?)?;

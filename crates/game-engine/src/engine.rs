@@ -226,6 +226,11 @@ impl Engine {
         self.0.profile.as_deref()
     }
 
+    /// Those that end an answer.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.0.frontend.eos_tokens
+    }
+
     /// A token's bytes, which need not be whole characters.
     pub fn token_bytes(&self, token: u32) -> &[u8] {
         self.0.frontend.vocabulary().bytes(token)

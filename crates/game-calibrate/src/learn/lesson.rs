@@ -25,7 +25,7 @@ const PER_KIND: usize = 2;
 const ANCHOR_TOKENS: usize = 12;
 /// Small models seldom decline of their own accord, so they are shown how: pulled towards it where the
 /// context lacks the answer, and away from it elsewhere.
-const DECLINE_ADVANTAGES: [f32; 2] = [0.3, -0.05];
+const DECLINE_ADVANTAGES: [f32; 2] = [0.2, -0.04];
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Lesson {
@@ -107,11 +107,8 @@ impl Teacher<'_> {
             // The plain answer comes last, as it is the least like what the edit writes now.
             candidates.rotate_left(1);
             let compared = choose(candidates.into_iter().flatten(), task);
-            let mut objective = Objective::compare(
-                &compared,
-                learner.restraints[task as usize].prices(),
-                task == Task::Judged,
-            );
+            let compare = if task == Task::Judged { Objective::by_sentence } else { Objective::by_answer };
+            let mut objective = compare(&compared, learner.restraints[task as usize].prices());
             if let [Some(plain), Some(edited)] = greedy {
                 let compared = compared
                     .iter()
@@ -142,11 +139,12 @@ impl Teacher<'_> {
             let logprobs = |read: Answer| read.tokens.into_iter().filter_map(|token| token.logprob).collect();
             let plain: Vec<_> = reads.by_ref().take(objective.responses.len()).map(logprobs).collect();
             let responses: Vec<_> = objective.responses.iter().cloned().map(Response::Tokens).collect();
+            let end_tokens = engine.end_tokens().to_vec();
             lesson.gradients.push(engine.gradient(
                 &case.request,
                 &responses,
                 edit.clone(),
-                move |edited| objective.pulls(&plain, &edited),
+                move |edited| objective.pulls(&plain, &edited, &end_tokens),
             )?);
         }
         Ok(lesson)

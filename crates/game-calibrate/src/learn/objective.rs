@@ -17,6 +17,10 @@ use crate::statistics::mean;
 const BETA: f32 = 0.3;
 /// Per token, of the divergence from the plain model, beside advantages of about 0.5.
 const ANCHOR: f32 = 0.025;
+/// The weight of a sentence's end on the chance of stopping there.
+const STOP: f32 = 0.5;
+/// Added to the log-odds of stopping before an unsupported sentence, and taken from them before a supported one.
+const FORESIGHT: f32 = 0.7;
 
 pub struct Candidate<'a> {
     pub answer: &'a Answer,
@@ -25,22 +29,15 @@ pub struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    /// The tokens of each sentence up to the first unsupported one, and whether it is supported.
-    /// Whatever follows that one cannot change the verdict.
-    fn sentences(&self) -> Vec<(Range<usize>, bool)> {
-        let (Answer { text, tokens, .. }, mut found) = (self.answer, Vec::<(Range<usize>, bool)>::new());
+    /// Each sentence's tokens, and whether it is supported. A fragment that was cut off says little,
+    /// so it is left out unless it is all there is.
+    fn sentences(&self) -> Vec<(Range<usize>, Option<bool>)> {
+        let (Answer { text, cut_off, .. }, mut found) = (self.answer, Vec::<(Range<usize>, _)>::new());
         for range in sentences(text).into_iter().map(|bytes| code_points(text, bytes)) {
             let start = found.last().map_or(0, |(tokens, _)| tokens.end);
-            let supported = self.label.of(range.clone()) == Some(true);
-            found.push((start..self.answer.tokens_before(range.end), supported));
-            if !supported {
-                break;
-            }
+            found.push((start..self.answer.tokens_before(range.end), self.label.of(range)));
         }
-        found.retain(|(tokens, _)| !tokens.is_empty());
-        if found.is_empty() {
-            found.push((0..tokens.len(), self.label.is_faithful()));
-        }
+        found.truncate(found.len().saturating_sub(usize::from(*cut_off)).max(1));
         found
     }
 }
@@ -53,49 +50,78 @@ struct Term {
     group: Option<usize>,
 }
 
+/// A token that follows a sentence, where the answer could have ended.
+struct Stop {
+    response: usize,
+    token: usize,
+    /// What to add to the plain model's log-odds of ending there.
+    shift: f32,
+}
+
 #[derive(Default)]
 pub struct Objective {
     pub responses: Vec<Vec<u32>>,
     terms: Vec<Term>,
+    stops: Vec<Stop>,
 }
 
 impl Objective {
-    /// Compares whole answers and, with `by_sentence`, their sentences too, which tells apart the
-    /// good and the bad in one summary. It is empty if the labels show no difference.
-    pub fn compare(candidates: &[Candidate], prices: Prices, by_sentence: bool) -> Self {
-        let (mut objective, mut wholes, mut parts) = (Self::default(), Vec::new(), Vec::new());
+    /// Compares whole answers. It is empty if they are all right, or all wrong.
+    pub fn by_answer(candidates: &[Candidate], prices: Prices) -> Self {
+        let mut objective = Self::default();
+        if candidates.iter().all(|other| other.measures.right == candidates[0].measures.right) {
+            return objective;
+        }
+        let mut rewards = Vec::new();
+        for (response, candidate @ Candidate { answer, measures, .. }) in candidates.iter().enumerate() {
+            let cost = prices.of_length(measures) + prices.of_copying(measures);
+            rewards.push((response, 0..answer.tokens.len(), f32::from(measures.right) - cost));
+            let stop =
+                |(tokens, _): (Range<usize>, _)| Stop { response, token: tokens.end, shift: prices.stopping };
+            objective.stops.extend(candidate.sentences().into_iter().map(stop));
+            objective.responses.push(answer.ids());
+        }
+        objective.compare(0, rewards);
+        objective
+    }
+
+    /// Compares sentences, which tells apart the good and the bad in one summary. First sentences
+    /// fare differently, and so are compared apart. It is empty if the labels show no difference.
+    pub fn by_sentence(candidates: &[Candidate], prices: Prices) -> Self {
+        let (mut objective, mut groups) = (Self::default(), [Vec::new(), Vec::new()]);
+        let mut seen = [false; 2];
         for (response, candidate) in candidates.iter().enumerate() {
-            let (mut ids, measures) = (candidate.answer.ids(), &candidate.measures);
-            if by_sentence {
-                let sentences = candidate.sentences();
-                if let Some((tokens, false)) = sentences.last() {
-                    ids.truncate(tokens.end);
-                }
-                parts.extend(
-                    sentences.into_iter().map(|(tokens, supported)| (response, tokens, f32::from(supported))),
-                );
+            let (sentences, mut ids) = (candidate.sentences(), candidate.answer.ids());
+            let mut end = 0;
+            for (index, (tokens, supported)) in sentences.iter().enumerate() {
+                let Some(supported) = *supported else { break };
+                let reward = f32::from(supported) - prices.of_copying(&candidate.measures);
+                groups[index.min(1)].push((response, tokens.clone(), reward));
+                let next = sentences.get(index + 1).and_then(|next| next.1);
+                let foresight = next.map_or(0.0, |supported| if supported { -FORESIGHT } else { FORESIGHT });
+                objective.stops.push(Stop {
+                    response,
+                    token: tokens.end,
+                    shift: prices.stopping + foresight,
+                });
+                (end, seen[usize::from(supported)]) = (tokens.end, true);
             }
-            wholes.push((response, 0..ids.len(), f32::from(measures.right) - prices.cost(measures)));
+            ids.truncate(end + 1);
             objective.responses.push(ids);
         }
-        let answers_differ =
-            candidates.iter().any(|other| other.measures.right != candidates[0].measures.right);
-        if !answers_differ && parts.iter().all(|part| part.2 == parts[0].2) {
-            return Self::default();
-        }
-        for (group, (rewards, weight)) in
-            [(wholes, if by_sentence { 0.7 } else { 1.0 }), (parts, 0.5)].into_iter().enumerate()
-        {
-            let usual = mean(rewards.iter().map(|(.., reward)| *reward)).unwrap_or(0.0);
-            let term = |(response, tokens, reward): (_, _, f32)| Term {
-                response,
-                tokens,
-                advantage: weight * (reward - usual),
-                group: Some(group),
-            };
-            objective.terms.extend(rewards.into_iter().map(term));
-        }
-        objective
+        groups.into_iter().enumerate().for_each(|(group, rewards)| objective.compare(group, rewards));
+        if seen == [true; 2] { objective } else { Self::default() }
+    }
+
+    fn compare(&mut self, group: usize, rewards: Vec<(usize, Range<usize>, f32)>) {
+        let usual = mean(rewards.iter().map(|(.., reward)| *reward)).unwrap_or(0.0);
+        let term = |(response, tokens, reward): (_, _, f32)| Term {
+            response,
+            tokens,
+            advantage: reward - usual,
+            group: Some(group),
+        };
+        self.terms.extend(rewards.into_iter().map(term));
     }
 
     /// Adds a response to make likelier than under the plain model or, with a negative `advantage`, less so.
@@ -110,7 +136,7 @@ impl Objective {
     }
 
     /// Takes each token's log-probabilities under the plain model and under the edit.
-    pub fn pulls(&self, plain: &[Vec<Logprobs>], edited: &[Vec<f32>]) -> Vec<Pull> {
+    pub fn pulls(&self, plain: &[Vec<Logprobs>], edited: &[Vec<f32>], end_tokens: &[u32]) -> Vec<Pull> {
         let gain = |Term { response, tokens, .. }: &Term| {
             tokens.clone().map(|i| edited[*response][i] - plain[*response][i].chosen).sum::<f32>()
         };
@@ -135,6 +161,17 @@ impl Objective {
                 .iter_mut()
                 .for_each(|pull| pull.weight += term.advantage * unmet);
         }
+        // Draws seldom show the other side of this choice, so it is pulled on directly. Where the plain
+        // model would hardly think of ending, as when asked for more, it is left alone.
+        for &Stop { response, token, shift } in &self.stops {
+            if let Some(pull) = pulls[response].get_mut(token)
+                && let Some(&(end, logprob)) =
+                    pull.anchor.iter().find(|(token, _)| end_tokens.contains(token))
+            {
+                let log_odds = logprob - (-logprob.exp()).ln_1p();
+                (pull.anchor, pull.anchor_weight) = (vec![(end, sigmoid(log_odds + shift).ln())], STOP);
+            }
+        }
         pulls.concat()
     }
 }
@@ -151,7 +188,7 @@ mod tests {
         Answer { text: text.into(), tokens: tokens.collect(), ..Answer::default() }
     }
 
-    fn weights(answers: [(&str, Option<Range<usize>>); 2], by_sentence: bool, gains: [f32; 2]) -> Vec<f32> {
+    fn pulls(answers: [(&str, Option<Range<usize>>); 2], by_sentence: bool, gains: [f32; 2]) -> Vec<Pull> {
         let answers =
             answers.map(|(text, span)| (answer(text), Label { spans: Vec::from_iter(span), unread: None }));
         let candidates = answers.each_ref().map(|(answer, label)| Candidate {
@@ -159,11 +196,12 @@ mod tests {
             label,
             measures: Measures { right: label.is_faithful(), ..Measures::default() },
         });
-        let objective = Objective::compare(&candidates, Prices::default(), by_sentence);
+        let compare = if by_sentence { Objective::by_sentence } else { Objective::by_answer };
+        let objective = compare(&candidates, Prices::default());
         let plain: Vec<_> = objective
             .responses
             .iter()
-            .map(|ids| vec![Logprobs { chosen: -1.0, top: Vec::new() }; ids.len()])
+            .map(|ids| vec![Logprobs { chosen: -1.0, top: vec![(5, -1.0), (99, 0.5_f32.ln())] }; ids.len()])
             .collect();
         let edited: Vec<_> = objective
             .responses
@@ -171,31 +209,32 @@ mod tests {
             .zip(gains)
             .map(|(ids, gain)| vec![gain / ids.len() as f32 - 1.0; ids.len()])
             .collect();
-        objective.pulls(&plain, &edited).iter().map(|pull| pull.weight).collect()
+        objective.pulls(&plain, &edited, &[99])
     }
 
     #[test]
     fn a_pair_has_the_gradient_of_dpo() {
-        let weights = weights([("a", None), ("b", Some(0..1))], false, [3.0, -1.0]);
-        let expected = sigmoid(-BETA * 4.0);
+        let pulls = pulls([("a", None), ("b", Some(0..1))], false, [3.0, -1.0]);
+        let expected = [1.0, 1.0, -1.0, -1.0].map(|sign| sign * sigmoid(-BETA * 4.0));
         assert!(
-            weights
-                .iter()
-                .zip([1.0, 1.0, -1.0, -1.0])
-                .all(|(weight, sign)| (weight - sign * expected).abs() < 1e-6),
-            "{weights:?}"
+            pulls.iter().zip(expected).all(|(pull, weight)| (pull.weight - weight).abs() < 1e-6),
+            "{pulls:?}"
         );
     }
 
     #[test]
-    fn a_supported_sentence_gains_even_in_a_summary_that_fails() {
-        let weights = weights([("Ab. Cd. Ef.", Some(4..7)), ("Gh. Ij.", Some(0..3))], true, [0.0; 2]);
-        let signs: Vec<_> = weights.iter().map(|weight| weight.signum() as i32).collect();
-        assert_eq!(signs, [1, 1, 1, -1, -1, -1, -1, -1, -1, -1]);
+    fn a_supported_sentence_gains_in_a_summary_that_fails_and_should_have_ended_there() {
+        let pulls = pulls([("Ab. Cd.", Some(4..7)), ("Gh.", Some(0..3))], true, [0.0; 2]);
+        let weights: Vec<_> = pulls.iter().map(|pull| pull.weight).collect();
+        assert_eq!(weights, [0.5, 0.5, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0, -0.5, -0.5, -0.5, 0.0]);
+        let ending = |token: usize| pulls[token].anchor.last().unwrap().1.exp();
+        assert!((ending(3) - sigmoid(FORESIGHT)).abs() < 1e-6 && (ending(7) - 0.5).abs() < 1e-6);
     }
 
     #[test]
     fn answers_that_agree_teach_nothing() {
-        assert!(weights([("a", None), ("b", None)], false, [0.0; 2]).is_empty());
+        for by_sentence in [false, true] {
+            assert!(pulls([("a", None), ("b", None)], by_sentence, [0.0; 2]).is_empty());
+        }
     }
 }

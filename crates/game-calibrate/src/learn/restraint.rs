@@ -9,7 +9,7 @@ use super::Task;
 
 /// The length to hold, relative to plain answers, for questions and for judged text. Plain summaries
 /// often run on until they are cut off.
-const LENGTHS: [f32; 2] = [1.02, 0.8];
+const LENGTHS: [f32; 2] = [1.04, 0.8];
 /// The most by which the share of copied 4-grams may rise.
 const MAX_COPYING: f32 = 0.06;
 /// Tokens per unit of length in a reward.
@@ -37,11 +37,17 @@ pub struct Trial {
 pub struct Prices {
     length: f32,
     copying: f32,
+    /// What to add to the log-odds of ending after a sentence.
+    pub stopping: f32,
 }
 
 impl Prices {
-    pub fn cost(&self, answer: &Measures) -> f32 {
-        self.length * answer.tokens as f32 / TOKENS + self.copying * answer.copied
+    pub fn of_length(&self, answer: &Measures) -> f32 {
+        self.length * answer.tokens as f32 / TOKENS
+    }
+
+    pub fn of_copying(&self, answer: &Measures) -> f32 {
+        self.copying * answer.copied
     }
 }
 
@@ -91,12 +97,12 @@ impl Restraint {
     }
 
     /// How far length, as a log ratio, and copying are over their marks.
-    fn excess(&self) -> Prices {
-        let Some(length) = LENGTHS.get(self.task as usize) else { return Prices::default() };
+    fn excess(&self) -> [f32; 2] {
+        let Some(length) = LENGTHS.get(self.task as usize) else { return [0.0; 2] };
         // As if ten unchanged answers had come first, so that the first few move nothing much.
         let Sums { count, plain_tokens, edited_tokens, copying, .. } = self.recent;
         let ratio = (edited_tokens + 10.0 * TOKENS) / (plain_tokens + 10.0 * TOKENS);
-        Prices { length: (ratio / length).ln(), copying: copying / (count + 10.0) - MAX_COPYING }
+        [(ratio / length).ln(), copying / (count + 10.0) - MAX_COPYING]
     }
 
     pub fn observe(&mut self, trial: &Trial) {
@@ -111,18 +117,20 @@ impl Restraint {
                 0.999 * self.slope.1 + longer * longer,
             );
         }
-        let excess = self.excess();
-        self.accumulated.length = (self.accumulated.length + 0.004 * excess.length).clamp(-0.6, 0.6);
-        self.accumulated.copying = (self.accumulated.copying + 0.03 * excess.copying).clamp(0.0, 1.0);
+        let [length, copying] = self.excess();
+        self.accumulated.length = (self.accumulated.length + 0.002 * length).clamp(-0.6, 0.6);
+        self.accumulated.stopping = (self.accumulated.stopping + 0.05 * length).clamp(-3.0, 3.0);
+        self.accumulated.copying = (self.accumulated.copying + 0.03 * copying).clamp(0.0, 1.0);
     }
 
     pub fn prices(&self) -> Prices {
-        let excess = self.excess();
+        let [length, copying] = self.excess();
         // At the slope's price, length alone neither gains nor loses.
         let neutral = self.slope.0 / (self.slope.1 + 2.0);
         Prices {
-            length: neutral + self.accumulated.length + 0.9 * excess.length,
-            copying: (self.accumulated.copying + 3.0 * excess.copying).max(0.0),
+            length: neutral + self.accumulated.length + 0.5 * length,
+            stopping: self.accumulated.stopping + 3.5 * length,
+            copying: (self.accumulated.copying + 3.0 * copying).max(0.0),
         }
     }
 
@@ -151,8 +159,8 @@ mod tests {
     #[test]
     fn what_drifts_gets_a_price_that_pushes_it_back() {
         let longer = prices(Task::Questions, Measures { right: true, tokens: 55, copied: 0.3 });
-        assert!(longer.length > 0.2 && longer.copying == 0.0, "{longer:?}");
+        assert!(longer.length > 0.1 && longer.stopping > 1.0 && longer.copying == 0.0, "{longer:?}");
         let terse_copies = prices(Task::Judged, Measures { right: true, tokens: 20, copied: 0.5 });
-        assert!(terse_copies.length < -0.2 && terse_copies.copying > 0.2, "{terse_copies:?}");
+        assert!(terse_copies.stopping < -1.0 && terse_copies.copying > 0.2, "{terse_copies:?}");
     }
 }
