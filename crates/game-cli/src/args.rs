@@ -40,7 +40,7 @@ pub struct EngineArgs {
     /// The mode of requests that name none [default: the profile's]
     #[arg(long, env = "GAME_MODE", value_parser = one_of::<Mode>(), ignore_case = true)]
     mode: Option<Mode>,
-    /// Where the model runs
+    /// Where the model runs. In a build with the cuda feature, auto takes a GPU if there is one
     #[arg(long, env = "GAME_DEVICE", value_parser = one_of::<Device>(), ignore_case = true, default_value_t = Options::default().device)]
     device: Device,
     /// How weights are held in memory
@@ -58,16 +58,16 @@ pub struct EngineArgs {
     /// The most tokens in a prompt and its answer together [default: the model's limit, or what --kv-memory holds]
     #[arg(long, env = "GAME_MAX_MODEL_LEN")]
     max_model_len: Option<usize>,
-    /// The KV cache's budget, such as 512MiB. Memory is taken only as it is used
-    #[arg(long, env = "GAME_KV_MEMORY", default_value_t = Options::default().kv_memory)]
-    kv_memory: ByteSize,
-    /// How much of that budget may be taken just to remember finished requests
+    /// The KV cache's budget, such as 512MiB [default: 4GiB on the CPU, taken as it is used; a GPU's free memory]
+    #[arg(long, env = "GAME_KV_MEMORY")]
+    kv_memory: Option<ByteSize>,
+    /// On the CPU, how much of that budget may be taken just to remember finished requests
     #[arg(long, env = "GAME_PREFIX_CACHE_MEMORY", default_value_t = Options::default().prefix_cache_memory)]
     prefix_cache_memory: ByteSize,
     /// Sequences that run at once
     #[arg(long, env = "GAME_MAX_RUNNING", default_value_t = Options::default().max_running)]
     max_running: usize,
-    /// Check guessed tokens several at a time. It never changes an answer
+    /// Check guessed tokens several at a time. On the CPU, it never changes an answer
     #[arg(long, env = "GAME_DRAFT", value_name = "on|off", action = clap::ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true, default_value = "on")]
     draft: bool,
 }
@@ -102,7 +102,8 @@ impl EngineArgs {
             random_weights,
             threads,
             max_model_len,
-            kv_memory,
+            kv_memory: kv_memory.unwrap_or(Options::default().kv_memory),
+            gpu_kv_memory: kv_memory,
             prefix_cache_memory,
             max_running,
             max_queue,

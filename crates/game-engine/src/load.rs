@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use bytesize::ByteSize;
 use game_core::Mode;
-use game_kernels::{BLOCK_SIZE, Cpu, Isa, Precision};
-use game_model::{Checkpoint, Config, Decoder, ModelFiles, identify};
+use game_kernels::{BLOCK_SIZE, Isa, Precision};
+use game_model::{Checkpoint, Config, ModelFiles, identify};
 use tokio::sync::{Semaphore, watch};
 
+use crate::backend::Backend;
 use crate::blocks::Blocks;
 use crate::engine::{Inner, spare_blocks};
-use crate::pace::Pace;
 use crate::scheduler::Scheduler;
 use crate::text::{ChatTemplate, Frontend, Tokenizer};
 use crate::{Engine, StartError, Stats, profiles};
@@ -42,7 +42,10 @@ pub struct Options {
     pub random_weights: bool,
     pub threads: usize,
     pub max_model_len: Option<usize>,
+    /// On the CPU.
     pub kv_memory: ByteSize,
+    /// The same on a GPU. `None` takes its free memory. `--kv-memory` sets both.
+    pub gpu_kv_memory: Option<ByteSize>,
     pub prefix_cache_memory: ByteSize,
     pub max_running: usize,
     pub max_queue: usize,
@@ -65,6 +68,7 @@ impl Default for Options {
             threads: num_cpus::get_physical().min(num_cpus::get()),
             max_model_len: None,
             kv_memory: ByteSize::gib(4),
+            gpu_kv_memory: None,
             prefix_cache_memory: ByteSize::mib(160),
             max_running: 64,
             max_queue: 1024,
@@ -74,9 +78,7 @@ impl Default for Options {
 }
 
 pub fn start(options: &Options) -> Result<Engine, StartError> {
-    if options.device == Device::Cuda {
-        return Err(StartError::Options("this release has no CUDA back end; use --device cpu".into()));
-    }
+    Backend::check_build(options.device)?;
     for (flag, value) in [
         ("threads", options.threads),
         ("max-running", options.max_running),
@@ -91,9 +93,9 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
     let files = ModelFiles::open(&options.model, options.revision.as_deref())?;
     let config = Config::load(&files)?;
     let template = ChatTemplate::source(&files)?;
-    let block_bytes = Cpu::block_bytes(options.weights, &config.geometry) as u64;
-    let blocks = (options.kv_memory.as_u64() / block_bytes).min(u32::MAX.into()) as usize;
-    let max_model_len = max_model_len(options, &config, blocks, block_bytes)?;
+    let backend = Backend::choose(options, &config)?;
+    let blocks = (backend.kv_memory.as_u64() / backend.block_bytes).min(u32::MAX.into()) as usize;
+    let max_model_len = max_model_len(options, &config, blocks, &backend)?;
     profiles::choose(options, given_profile.clone(), &identify(files.name(), &config, None, None)?, false)?;
     let tokenizer = match files.find("tokenizer.json")? {
         Some(path) => Tokenizer::load(&path, config.vocab_size)?,
@@ -115,13 +117,11 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
         .panic_handler(drop)
         .build()
         .map_err(|error| StartError::Options(format!("cannot start {} threads: {error}", options.threads)))?;
-    let ops = Cpu::new(options.isa, options.weights, config.geometry.clone(), blocks)?;
-    let model = pool.install(|| Decoder::load(ops, &config, &checkpoint))?;
+    let model = pool.install(|| (backend.load)(&config, &checkpoint, blocks))?;
     tracing::info!(
-        "loaded {} on the CPU ({}, {} threads) with {} weights; mode {}, context {max_model_len} tokens",
+        "loaded {} on {} with {} weights; mode {}, context {max_model_len} tokens",
         options.model,
-        options.isa,
-        options.threads,
+        backend.name,
         options.weights,
         mode
     );
@@ -130,12 +130,11 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
         tracing::info!(origin = ?profile.origin, "using the profile for {:?}", profile.model.name);
     }
 
-    let max_idle = (options.prefix_cache_memory.as_u64() / block_bytes) as usize;
-    let pace = Pace::new(&config, options.threads);
+    let max_idle = (backend.prefix_cache_memory.as_u64() / backend.block_bytes) as usize;
     let scheduler = Scheduler::new(
-        Box::new(model),
+        model,
         Blocks::new(blocks, max_idle),
-        pace,
+        backend.pace,
         options.max_running,
         options.draft,
     );
@@ -171,7 +170,7 @@ fn max_model_len(
     options: &Options,
     config: &Config,
     blocks: usize,
-    block_bytes: u64,
+    backend: &Backend,
 ) -> Result<usize, StartError> {
     let spare = spare_blocks(BLOCK_SIZE);
     let fits = blocks.saturating_sub(spare) * BLOCK_SIZE;
@@ -185,10 +184,10 @@ fn max_model_len(
     if wanted <= fits {
         return Ok(wanted);
     }
-    let needed = ByteSize((wanted.div_ceil(BLOCK_SIZE) + spare) as u64 * block_bytes);
+    let needed = ByteSize((wanted.div_ceil(BLOCK_SIZE) + spare) as u64 * backend.block_bytes);
     let problem = format!(
-        "--kv-memory {} holds a sequence of {fits} tokens, and one of {wanted} needs {needed}",
-        options.kv_memory
+        "{} holds a sequence of {fits} tokens, and one of {wanted} needs {needed}",
+        backend.kv_source
     );
     if options.max_model_len.is_some() || fits == 0 {
         return Err(StartError::Options(problem));

@@ -15,6 +15,8 @@ pub enum Error {
     Read(String),
     #[error("{0}")]
     Isa(String),
+    #[error("{0}")]
+    Cuda(String),
 }
 
 /// How weights and the KV cache are held.
@@ -104,7 +106,7 @@ pub trait Ops: Send {
 
     fn linear(&mut self, x: &Self::Rows, matrix: &Self::Matrix, out: &mut Self::Rows) -> Result<()>;
 
-    /// Adds a linear layer's output to `residual`.
+    /// Adds the output of a linear layer with no gate to `residual`.
     fn add_linear(&mut self, x: &Self::Rows, matrix: &Self::Matrix, residual: &mut Self::Rows) -> Result<()>;
 
     /// Normalizes and rotates the queries and keys of `qkv`, and caches its keys and values.

@@ -6,7 +6,8 @@ use candle_core::{Device, Tensor};
 use game_kernels::{BLOCK_SIZE, Batch, Cpu, Isa, Ops, Pick, Plain, Precision, Row, Segment, Target};
 use game_model::{Checkpoint, Config, Decoder, Model, ModelFiles};
 
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
+/// From the crate's folder, where tests run, so that a prebuilt test works in any checkout.
+const FIXTURES: &str = "../../tests/fixtures";
 const FAMILIES: [&str; 8] =
     ["llama2", "llama3", "llama-biases", "mistral", "phi3", "phi3-long", "qwen2", "qwen3"];
 
@@ -140,5 +141,28 @@ fn smollm2_135m_matches() {
         [(Precision::F32, [1e-4; 2]), (Precision::Bf16, [0.1, 0.01]), (Precision::Int8, [3.0, 0.3])]
     {
         case.check(&precision.to_string(), case.run(case.cpu(Isa::best(), precision), 32), tolerances);
+    }
+}
+
+/// These run on whichever driver is loaded: a card's, or the emulator's.
+#[cfg(feature = "cuda")]
+mod cuda {
+    use game_kernels::{Cuda, Gpu, Workspace};
+
+    use super::*;
+
+    #[test]
+    fn every_family_is_close() {
+        let gpu = Gpu::open().unwrap();
+        for (name, case) in Case::all() {
+            // Pieces of 7 make steps with no output, padded rows and replays. One of 300 makes several picks.
+            // The bounds on logits are transformers' own largest errors on these models, in each format.
+            for (precision, piece, tolerances) in
+                [(Precision::F16, 7, [0.058, 0.01]), (Precision::Bf16, 300, [0.56, 0.08])]
+            {
+                let ops = Cuda::new(&gpu, precision, case.config.geometry.clone(), 32, Workspace::default());
+                case.check(&format!("{name}, {precision}"), case.run(ops.unwrap(), piece), tolerances);
+            }
+        }
     }
 }
