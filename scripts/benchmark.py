@@ -5,30 +5,21 @@ run skips those that are there.
 """
 
 import argparse
-import gzip
 import json
 import statistics
 import subprocess
 import threading
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-GAME = Path(__file__).resolve().parent.parent / "target" / "release" / "game"
-PORT = "8731"
-URL = f"http://127.0.0.1:{PORT}"
+from serving import PORT, ROOT, Cases, Result, load, post, prompt, record, rows, score_differences, serving
+
+GAME = ROOT / "target" / "release" / "game"
 # The fastest of llama.cpp's n-gram settings on the training prompts.
 NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3".split()  # noqa: SIM905
 PEER_TYPES = {"bf16": "bf16", "int8": "q8_0"}
-
-Result = dict[str, Any]
-Cases = Iterator[tuple[str, Callable[[], Result]]]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("groups", nargs="+", choices=["headline", "modes", "latency", "wide", "quality"])
@@ -58,45 +49,10 @@ def peer(weights: str, *flags: str, size: str = "360M", slots: int = 8, context:
     return [args.llama_server, "-m", gguf, "--port", PORT, *sizes, *flags]
 
 
-@contextmanager
-def serving(command: list[str]) -> Iterator[Result]:
-    """Yields a result to add to, with the time to ready. Peak memory is added at the end."""
-    started = time.monotonic()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        while True:
-            try:
-                urllib.request.urlopen(f"{URL}/health").close()
-                break
-            except urllib.error.URLError:
-                if process.poll() is not None:
-                    raise
-                time.sleep(0.01)
-        result: Result = {"ready_seconds": time.monotonic() - started}
-        yield result
-        peak = Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
-        result["peak_mb"] = int(peak) * 1024 / 1e6
-    finally:
-        process.kill()
-        process.wait()
-
-
 def bench(command: list[str], *flags: object) -> Result:
     with serving(command) as result:
-        result |= json.loads(
-            subprocess.check_output([GAME, "bench", "--url", URL, "--json", *map(str, flags)])
-        )
+        result |= load(GAME, *flags)
     return result
-
-
-def post(body: Result) -> Any:
-    data, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
-    return urllib.request.urlopen(urllib.request.Request(f"{URL}/v1/chat/completions", data, headers))
-
-
-def rows(path: Path) -> list[Result]:
-    with gzip.open(path, "rt", encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines]
 
 
 def question(words: int, text: str) -> Result:
@@ -114,8 +70,8 @@ def headline() -> Cases:
             }
             # Once more at the end, since a shared machine's speed drifts.
             for name, command in (servers | {"game again": servers["game"]}).items():
-                load = [*DATA, "--requests", requests, "--concurrency", clients]
-                yield f"{weights}, {clients} clients, {name}", partial(bench, command, *load)
+                flags = [*DATA, "--requests", requests, "--concurrency", clients]
+                yield f"{weights}, {clients} clients, {name}", partial(bench, command, *flags)
 
 
 def modes() -> Cases:
@@ -128,7 +84,7 @@ def modes() -> Cases:
     for clients, repeats in [(1, 2), (8, 1)]:
         for repeat in range(repeats):
             for name, game in games.items():
-                load = [
+                flags = [
                     *DATA,
                     "--requests",
                     16,
@@ -137,7 +93,7 @@ def modes() -> Cases:
                     "--body",
                     json.dumps({"game": game}),
                 ]
-                yield f"{name}, {clients} clients, run {repeat}", partial(bench, ours(), *load)
+                yield f"{name}, {clients} clients, run {repeat}", partial(bench, ours(), *flags)
 
 
 def second_question() -> Result:
@@ -193,18 +149,18 @@ def generate(requests: int) -> Result:
 
 
 def wide() -> Cases:
-    def both(name: str, game: list[str], other: list[str], *load: object) -> Cases:
-        yield f"{name}, game", partial(bench, game, *load)
-        yield f"{name}, peer", partial(bench, other, *load)
+    def both(name: str, game: list[str], other: list[str], *flags: object) -> Cases:
+        yield f"{name}, game", partial(bench, game, *flags)
+        yield f"{name}, peer", partial(bench, other, *flags)
 
     few = [*DATA, "--requests", 4]
     for size in ("135M", "1.7B"):
         yield from both(size, ours(size=size), peer("bf16", *NGRAM, size=size), *few)
     # Random prompts make a model repeat itself, which would flatter drafts, so neither side has them.
-    for prompt, answer, requests in [(20, 72, 4), (2000, 72, 1), (8000, 72, 1), (20, 500, 1)]:
-        load = ["--prompt-tokens", prompt, "--max-tokens", answer, "--requests", requests]
+    for length, answer, requests in [(20, 72, 4), (2000, 72, 1), (8000, 72, 1), (20, 500, 1)]:
+        flags = ["--prompt-tokens", length, "--max-tokens", answer, "--requests", requests]
         yield from both(
-            f"{prompt} in, {answer} out", ours("--draft", "off"), peer("bf16", slots=1, context=8192), *load
+            f"{length} in, {answer} out", ours("--draft", "off"), peer("bf16", slots=1, context=8192), *flags
         )
     # The two sides sample different text, so its length is fixed.
     sampled = {"temperature": 0.8, "top_p": 0.9, "top_k": 0, "min_p": 0, "seed": 1, "ignore_eos": True}
@@ -220,9 +176,7 @@ def wide() -> Cases:
 
 def answers(weights: str, part: list[Result]) -> list[Result]:
     def ask(row: Result) -> Result:
-        text = "Answer the question based on the information in the document.\n\n"
-        text += f"Document: {row['context']}\n\nQuestion: {row['question']}"
-        reply = json.load(post({"messages": [{"role": "user", "content": text}], "max_tokens": 72}))
+        reply = json.load(post({"messages": [{"role": "user", "content": prompt(row)}], "max_tokens": 72}))
         answer = reply["choices"][0]["message"]["content"].lower()
         return {
             "match": any(gold.lower() in answer for gold in row["answers"]),
@@ -236,12 +190,7 @@ def answers(weights: str, part: list[Result]) -> list[Result]:
 def compare_weights(part: list[Result]) -> Result:
     """Scores are compared on the chunks up to the first where the two texts differ."""
     pairs = list(zip(answers("bf16", part), answers("int8", part), strict=True))
-    differences = []
-    for first, second in pairs:
-        for a, b in zip(first["chunks"], second["chunks"], strict=False):
-            if a["token_ids"] != b["token_ids"]:
-                break
-            differences.append(abs(a["score"] - b["score"]))
+    differences = [each for a, b in pairs for each in score_differences(a["chunks"], b["chunks"])]
     return {
         "rows": len(pairs),
         "bf16_matches": sum(a["match"] for a, _ in pairs),
@@ -259,16 +208,9 @@ def quality() -> Cases:
 
 
 def main() -> None:
-    args.out.touch()
-    done = {json.loads(line)["case"] for line in args.out.read_text().splitlines()}
     groups = {cases.__name__: cases for cases in (headline, modes, latency, wide, quality)}
     for group in args.groups:
-        for name, measure in groups[group]():
-            if name not in done:
-                line = json.dumps({"case": name} | measure())
-                print(line, flush=True)
-                with args.out.open("a") as out:
-                    print(line, file=out)
+        record(groups[group](), args.out)
 
 
 if __name__ == "__main__":

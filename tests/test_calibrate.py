@@ -77,7 +77,9 @@ def test_the_profile_serves_answer_scores_and_warnings(made):
         reply, frames = server.ask(**ask)["game"], server.frames(**ask)
         assert [answer["choice"] for answer in reply["answers"]] == [0, 1] and "warnings" not in reply
         last = [frame["game"] for frame in frames if frame["choices"][0]["finish_reason"]]
-        assert len(last) == 2 and all([answer] in [game["answers"] for game in last] for answer in reply["answers"])
+        assert len(last) == 2 and all(
+            [answer] in [game["answers"] for game in last] for answer in reply["answers"]
+        )
         assert sum("answers" in frame.get("game", {}) for frame in frames) == 2
 
         outside = server.ask(prompt="A", temperature=1.5, game={"chunk_size": 3})["game"]["warnings"]

@@ -144,7 +144,7 @@ impl Ops for Cuda {
     }
 
     fn begin(&mut self, batch: &Batch) -> Result<()> {
-        // A fault on the card lasts until the process ends. Stopping the engine fails its health check.
+        // A fault on the card lasts until the process ends. The panic stops the engine, and so the server.
         if let Err(error) = self.gpu.stream.synchronize() {
             panic!("the GPU has failed, and only a restart can help: {}", Error::from(error));
         }

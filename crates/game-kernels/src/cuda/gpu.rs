@@ -23,8 +23,8 @@ static FATBIN: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR")
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
-        let text = error.error_string().map_or("".into(), |text| text.to_string_lossy());
-        Self::Cuda(format!("the CUDA driver reports {:?}: {text}", error.0))
+        let text = error.error_string().map(|text| format!(": {}", text.to_string_lossy()));
+        Self::Cuda(format!("the CUDA driver reports {:?}{}", error.0, text.unwrap_or_default()))
     }
 }
 
