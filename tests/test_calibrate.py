@@ -63,6 +63,7 @@ def test_a_profile_holds_its_results_and_nothing_private(made):
     path, result, judge = made
     profile = json.loads(path.read_text())
     assert profile["results"]["chunk AUROC"] > 0.6 and 0 < profile["results"]["flag precision"] <= 1
+    assert (len(profile["detector"]["weights"]), len(profile["lookback_detector"]["weights"])) == (66, 8)
     assert [(file["name"], file["rows"]) for file in profile["data"]] == [("documents.jsonl", 150)]
     assert "model-labelled by strict" in profile["origin"] and "under 1000" in result.stderr
     for private in "zebra", "sesame", "127.0.0.1", str(path.parent), str(MODELS):

@@ -25,17 +25,20 @@ def test_an_import_has_the_papers_settings_and_its_own_threshold(tmp_path):
         "0.7",
         "yes",
     ]
-    assert "starter" in shown()["origin"]
+    assert "game calibrate" in shown()["origin"]
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("profile-format-*.json")), ids=lambda path: path.name)
 def test_stored_profiles_still_open_and_fit_their_model(path):
-    assert shown(path)["detectors"] == "1 for plain attention, 1 for edits"
-    [chunk] = json.loads(succeeds(*generate(MODELS / "llama2", path), "--json", "--mode", "steer"))["game"][
-        "chunks"
-    ]
+    assert shown(path)["detectors"].startswith("1 for plain attention, 1 for edits")
+    game = json.loads(succeeds(*generate(MODELS / "llama2", path), "--json", "--mode", "steer"))["game"]
     # The detector stored for this edit has only an intercept, of 1.
-    assert chunk["score"] == pytest.approx(0.731059)
+    assert [chunk["score"] for chunk in game["chunks"]] == [pytest.approx(0.731059)]
+    if shown(path)["format"] == "1":
+        assert "answers" not in game and not game["chunks"][0]["flagged"]
+    else:
+        # Its answer's is -1, and this mode has a `flag_below` of its own.
+        assert game["answers"] == [{"choice": 0, "score": pytest.approx(0.268941)}] and game["chunks"][0]["flagged"]
 
 
 def test_with_no_profile_nothing_is_served_as_guarded():

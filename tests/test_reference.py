@@ -1,19 +1,20 @@
-"""The default model and its built-in profile, against the method's PyTorch reference."""
+"""The default model: against the method's PyTorch reference, and with its built-in profile."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import FIXTURES, ROOT, Server, succeeds, user
+from harness import FIXTURES, Server, succeeds, user
 
 VECTORS = [json.loads(line) for line in (FIXTURES / "vectors-360m.jsonl").read_text().splitlines()]
 
 
-def test_every_vector_comes_back_in_f32():
+def test_every_vector_comes_back_in_f32(tmp_path):
     def ask(vector):
         return server.ask(**vector["request"] | {"game": vector["request"]["game"] | {"trace": True}})
 
-    with Server("--weights", "f32") as server:
+    succeeds("profile", "import", FIXTURES / "starter-360m.json", "--out", tmp_path / "profile.json")
+    with Server("--weights", "f32", "--profile", tmp_path / "profile.json") as server:
         replies = list(ThreadPoolExecutor(8).map(ask, VECTORS))
     assert len(replies) == 24
     for vector, reply in zip(VECTORS, replies, strict=True):
@@ -43,9 +44,3 @@ def test_the_sdk_streams_scored_chunks(flags):
     assert all(len(chunk["token_ids"]) == 4 for chunk in chunks[:-1])
     assert all(0 < chunk["score"] < 1 for chunk in chunks)
     assert any(chunk["attempts"] == 2 for chunk in chunks)
-
-
-def test_the_built_in_profile_is_the_imported_starter(tmp_path):
-    succeeds("profile", "import", FIXTURES / "starter-360m.json", "--out", tmp_path / "profile.json")
-    built_in = ROOT / "crates" / "game-engine" / "profiles" / "smollm2-360m-instruct.json"
-    assert (tmp_path / "profile.json").read_text() == built_in.read_text()

@@ -18,7 +18,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::case::{Case, Cases, paper_instruction};
 use crate::dataset::{self, Row};
-use crate::detectors::{Ablation, Samples};
+use crate::detectors::{Ablation, Fitted, Samples};
 use crate::journal::{Journal, digest};
 use crate::judge::{Judge, Scope};
 use crate::learn::{Learner, Teacher};
@@ -65,13 +65,13 @@ struct Run<'a> {
 struct Parts([Vec<Row>; 2]);
 
 impl Parts {
-    fn split(rows: Vec<Row>) -> anyhow::Result<Self> {
+    fn split(rows: Vec<Row>, kind: &str) -> anyhow::Result<Self> {
         let mut documents: Vec<_> = rows.iter().map(|row| digest(&row.document)).collect();
         documents.sort_unstable();
         documents.dedup();
         ensure!(
             rows.is_empty() || documents.len() >= 2 * VALIDATION,
-            "the rows have {} different documents, and at least {} are needed to fit on some and validate on others",
+            "the rows {kind} have {} different documents, and at least {} are needed to fit on some and validate on others",
             documents.len(),
             2 * VALIDATION
         );
@@ -98,6 +98,7 @@ pub(crate) fn public_name(model: &str) -> String {
 pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
     let Calibration { setup, out, .. } = options;
     let (rows, data) = read(options)?;
+    let count = rows.len();
     let (written, mut own): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| row.written.is_some());
     let extends = setup.engine.profile.is_some();
     ensure!(
@@ -108,7 +109,7 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
     if own.is_empty() && !extends {
         own = written.iter().map(|row| Row { written: None, ..row.clone() }).collect();
     }
-    let (own, written) = (Parts::split(own)?, Parts::split(written)?);
+    let (own, written) = (Parts::split(own, "to answer")?, Parts::split(written, "with a response")?);
 
     let paper = setup.preset == Some(Preset::Paper);
     let engine = &setup.start(|engine| {
@@ -160,11 +161,14 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
         );
         run.record("verdicts dropped", run.dropped as f32);
     }
-    let judge = run.judge.as_ref().map(|judge| format!(", with answers model-labelled by {}", judge.name()));
-    let (rows, preset) = (own.len().max(written.len()), if paper { " --preset paper" } else { "" });
+    let judge = run
+        .judge
+        .as_ref()
+        .map(|judge| format!(". Answers with no gold label were model-labelled by {}", judge.name()));
+    let preset = if paper { " --preset paper" } else { "" };
     let verb = if extends { "Extended" } else { "Made" };
     let origin = format!(
-        "{} {verb} by game calibrate{preset} from {rows} rows in {} weights{}.",
+        "{} {verb} by game calibrate{preset} from {count} rows in {} weights{}.",
         profile.origin,
         setup.engine.weights,
         judge.unwrap_or_default()
@@ -280,12 +284,13 @@ impl Run<'_> {
 
         let dropped = format!("{} verdicts could not be read", self.dropped);
         let plain = plain.fit("plain attention", &model, features);
-        let (detector, ablations) = if self.dropped > 0 { plain.context(dropped)? } else { plain? };
+        let Fitted { detector, lookback, ablations } =
+            if self.dropped > 0 { plain.context(dropped)? } else { plain? };
         self.record_ablations("plain", ablations);
-        let mut profile = Profile::new(model.clone(), detector);
+        let mut profile = Profile { lookback_detector: lookback, ..Profile::new(model.clone(), detector) };
         let mut temperature = [0.0; 2];
         if let Some(learner) = learner {
-            let (detector, ablations) = edited.fit("edited attention", &model, features)?;
+            let Fitted { detector, ablations, .. } = edited.fit("edited attention", &model, features)?;
             self.record_ablations("edited", ablations);
             steer(&mut profile, &learner.edit()?, detector);
             temperature[1] = Teacher::MAX_TEMPERATURE;

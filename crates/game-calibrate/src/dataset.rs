@@ -12,6 +12,9 @@ use sha2::{Digest, Sha256};
 
 use crate::{jsonl, overlap};
 
+const KEYS: [&str; 8] =
+    ["context", "question", "answers", "reference", "prompt", "messages", "response", "spans"];
+
 #[derive(Deserialize)]
 struct Fields {
     context: Option<String>,
@@ -118,7 +121,7 @@ impl Row {
 /// Checks every row of a file, and hands each to `take`. The hash is of the rows, however they were saved.
 pub fn read(path: &Path, mut take: impl FnMut(Row)) -> anyhow::Result<DataFile> {
     let (mut hash, mut rows) = (Sha256::new(), 0);
-    jsonl::read(path, |place, mut fields| {
+    jsonl::read(path, &KEYS, |place, mut fields| {
         fields.sort_keys();
         hash.update(serde_json::to_string(&fields)? + "\n");
         take(Row::parse(place, fields)?);

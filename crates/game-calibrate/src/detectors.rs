@@ -55,30 +55,40 @@ impl Pool {
         Self([capacity * 4 / 5, capacity / 5].map(Reservoir::new))
     }
 
+    fn check(&self) -> anyhow::Result<()> {
+        let all = || self.0.iter().flat_map(|reservoir| &reservoir.items);
+        let (wrong, count) = (all().filter(|example| !example.1).count(), all().count());
+        ensure!(
+            wrong > 0 && wrong < count,
+            "{wrong} of its {count} examples are wrong, and it needs some of each kind"
+        );
+        Ok(())
+    }
+
+    /// The paper's is scikit-learn's default: raw ratios, and C = 1.
+    fn fit_lookback(&self, model: &ModelId) -> anyhow::Result<Detector> {
+        let (all, heads) = (self.0.iter().flat_map(|reservoir| &reservoir.items), model.all_heads());
+        let examples: &Vec<_> =
+            &all.map(|(features, faithful)| (features[..heads].to_vec(), *faithful)).collect();
+        let (means, _) = standardize(examples, model, Features::Lookback);
+        Regression {
+            examples,
+            means: &means,
+            scales: &vec![1.0; heads],
+            penalty: 0.5 / examples.len() as f64,
+        }
+        .fit()
+    }
+
     fn fit(self, model: &ModelId, features: Features) -> anyhow::Result<(Detector, Ablation)> {
         let [mut examples, held_out] = self.0.map(|reservoir| reservoir.items);
         let fitted = examples.len();
         examples.extend(held_out);
-        let wrong = examples.iter().filter(|example| !example.1).count();
-        ensure!(
-            wrong > 0 && wrong < examples.len(),
-            "{wrong} of its {} examples are wrong, and it needs some of each kind",
-            examples.len()
-        );
         let (means, scales) = standardize(&examples, model, features);
         let fit = |examples, features, penalty| {
             Regression { examples, means: &means, scales: &scales[..model.feature_len(features)], penalty }
                 .fit()
         };
-        if features == Features::Lookback {
-            // The paper's is scikit-learn's default: raw ratios, and C = 1.
-            let (scales, penalty) = (&vec![1.0; scales.len()], 0.5 / examples.len() as f64);
-            return Ok((
-                Regression { examples: &examples, means: &means, scales, penalty }.fit()?,
-                Vec::new(),
-            ));
-        }
-
         let (training, held_out) = examples.split_at(fitted);
         let mut best = (f64::INFINITY, PENALTIES[0]);
         for penalty in PENALTIES {
@@ -129,20 +139,33 @@ impl Samples {
         sample.answer.into_iter().for_each(|answer| self.answers.0[usize::from(held_out)].push(answer));
     }
 
-    /// Also gives the ablations for chunks and for answers.
-    pub fn fit(
-        self,
-        name: &str,
-        model: &ModelId,
-        features: Features,
-    ) -> anyhow::Result<(Detector, [Ablation; 2])> {
+    pub fn fit(self, name: &str, model: &ModelId, features: Features) -> anyhow::Result<Fitted> {
         tracing::info!("fitting the detector for {name}");
-        let fit = |pool: Pool| {
-            pool.fit(model, features).with_context(|| format!("cannot fit the detector for {name}"))
-        };
-        let ((chunk, by_chunk), (answer, by_answer)) = (fit(self.chunks)?, fit(self.answers)?);
-        Ok((Detector { answer: Some(Box::new(answer)), ..chunk }, [by_chunk, by_answer]))
+        self.chunks
+            .check()
+            .and(self.answers.check())
+            .with_context(|| format!("cannot fit the detector for {name}"))?;
+        let both = |chunk, answer| Detector { answer: Some(Box::new(answer)), ..chunk };
+        let lookback = both(self.chunks.fit_lookback(model)?, self.answers.fit_lookback(model)?);
+        if features == Features::Lookback {
+            return Ok(Fitted { detector: lookback, lookback: None, ablations: Default::default() });
+        }
+        let ((chunk, by_chunk), (answer, by_answer)) =
+            (self.chunks.fit(model, features)?, self.answers.fit(model, features)?);
+        Ok(Fitted {
+            detector: both(chunk, answer),
+            lookback: Some(lookback),
+            ablations: [by_chunk, by_answer],
+        })
     }
+}
+
+pub struct Fitted {
+    pub detector: Detector,
+    /// The paper's, unless `detector` is.
+    pub lookback: Option<Detector>,
+    /// For chunks, and for answers.
+    pub ablations: [Ablation; 2],
 }
 
 /// Shifts a detector so that, on samples from the very attention that it will read, its mean score is

@@ -73,15 +73,12 @@ pub fn evaluate(options: &Evaluation) -> anyhow::Result<Report> {
     }
 
     let runs = run::expand(&options.runs, options.sweep.as_ref())?;
-    let engine = &setup.start(|_| {})?;
-    let defaults_in = |mode: Option<Mode>| {
-        let own = mode.map_or(engine.defaults(), |mode| engine.defaults_in(mode));
-        if setup.preset == Some(Preset::Paper) {
-            Settings { flag_below: own.flag_below, ..Settings::PAPER }
-        } else {
-            own
-        }
-    };
+    let mut engine = setup.start(|_| {})?;
+    if let Some(profile) = engine.profile().filter(|_| setup.preset == Some(Preset::Paper)) {
+        engine = engine.with_profile(profile.as_in_paper())?;
+    }
+    let engine = &engine;
+    let defaults_in = |mode: Option<Mode>| mode.map_or(engine.defaults(), |mode| engine.defaults_in(mode));
     let settings = runs.iter().map(|run| run.settings(defaults_in)).collect::<anyhow::Result<Vec<_>>>()?;
     for (run, settings) in runs.iter().zip(&settings) {
         let request = Request {

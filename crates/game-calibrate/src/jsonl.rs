@@ -7,9 +7,6 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use serde_json::{Map, Value};
 
-const KEYS: [&str; 8] =
-    ["context", "question", "answers", "reference", "prompt", "messages", "response", "spans"];
-
 /// Opens a file, or standard input for `-`, as text.
 pub fn open(path: &Path) -> io::Result<impl BufRead + use<>> {
     let mut bytes: Box<dyn Read> =
@@ -21,8 +18,10 @@ pub fn open(path: &Path) -> io::Result<impl BufRead + use<>> {
 }
 
 /// Calls `take` with each row's file and line, and its fields less the nulls. Errors get that place.
+/// A near miss of one of `keys` is an error.
 pub fn read(
     path: &Path,
+    keys: &[&str],
     mut take: impl FnMut(&str, Map<String, Value>) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let mut any = false;
@@ -32,7 +31,7 @@ pub fn read(
         // Files that were joined with `cat` have a byte-order mark at each seam.
         let line = line.trim_start_matches('\u{feff}').trim();
         if !line.is_empty() {
-            fields(line).and_then(|fields| take(&place, fields)).context(place)?;
+            fields(line, keys).and_then(|fields| take(&place, fields)).context(place)?;
             any = true;
         }
     }
@@ -40,13 +39,13 @@ pub fn read(
     Ok(())
 }
 
-fn fields(line: &str) -> anyhow::Result<Map<String, Value>> {
+fn fields(line: &str, keys: &[&str]) -> anyhow::Result<Map<String, Value>> {
     let mut fields: Map<String, Value> =
         serde_json::from_str(line).context("each line must be one JSON object")?;
     fields.retain(|_, value| !value.is_null());
     // Unknown keys pass, so a `Question` would turn a question into a summary in silence.
     let misspelt =
-        |key: &&String| KEYS.iter().any(|name| key != name && key.trim().eq_ignore_ascii_case(name));
+        |key: &&String| keys.iter().any(|name| key != name && key.trim().eq_ignore_ascii_case(name));
     if let Some(key) = fields.keys().find(misspelt) {
         bail!("the key {key:?} must be spelt {:?}", key.trim().to_lowercase());
     }

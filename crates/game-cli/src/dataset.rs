@@ -16,7 +16,7 @@ pub struct Row {
 
 pub fn read(path: &Path) -> anyhow::Result<Vec<Row>> {
     let mut rows = Vec::new();
-    jsonl::read(path, |place, fields| {
+    jsonl::read(path, &["context", "question", "prompt", "messages"], |place, fields| {
         let (endpoint, body) = request(fields)?;
         rows.push(Row { place: place.to_owned(), endpoint, body });
         Ok(())

@@ -159,12 +159,12 @@ fn style(chunk: &Chunk) -> Style {
 /// Prints text as it is accepted, and then a summary to standard error.
 async fn show(mut reply: Reply) -> anyhow::Result<()> {
     let mut out = io::stdout();
-    let (mut chunks, mut reason) = (Vec::new(), None);
+    let (mut chunks, mut finish) = (Vec::new(), None);
     while let Some(event) = reply.next_event().await.transpose()? {
         let (mut text, chunk) = match event {
             Event::Echo(echo) => (echo.text, None),
             Event::Delta(delta) => {
-                reason = delta.finish.map(|finish| finish.reason);
+                finish = delta.finish;
                 (delta.text, delta.chunk)
             }
         };
@@ -181,13 +181,18 @@ async fn show(mut reply: Reply) -> anyhow::Result<()> {
     if let Some(lowest) = chunks.iter().map(|chunk| chunk.score).reduce(f32::min) {
         let count = |test: fn(&Chunk) -> bool| chunks.iter().filter(|chunk| test(chunk)).count();
         eprintln!(
-            "chunks: {}, retried: {}, flagged: {}, lowest score: {lowest:.2}",
+            "chunks: {}, retried: {}, flagged: {}, lowest score: {lowest:.2}{}",
             chunks.len(),
             count(|chunk| chunk.attempts > 1),
-            count(|chunk| chunk.flagged)
+            count(|chunk| chunk.flagged),
+            finish
+                .and_then(|finish| finish.score)
+                .map(|score| format!(", whole answer: {score:.2}"))
+                .unwrap_or_default()
         );
     }
-    match reason {
+    reply.warnings(0).iter().for_each(|warning| eprintln!("Warning: {warning}."));
+    match finish.map(|finish| finish.reason) {
         Some(FinishReason::Length) => eprintln!("The answer reached --max-tokens."),
         Some(FinishReason::ContentFilter) => eprintln!("The answer stopped before a flagged chunk."),
         _ => {}

@@ -2,7 +2,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::ensure;
-use game_engine::{Profile, profiles};
+use game_engine::{Profile, Settings, profiles};
 
 use crate::args::ModelArgs;
 
@@ -78,6 +78,10 @@ pub fn show(profile: &Profile) -> anyhow::Result<()> {
     line("learned edit", &if learned_edit.is_some() { "yes" } else { "no" })?;
     for (name, value) in defaults.to_json() {
         line(&name, &value.to_string().trim_matches('"'))?;
+    }
+    for settings in &profile.other_modes {
+        let Settings { mode, eta, lambda, flag_below, .. } = settings;
+        line(&format!("in mode {mode}"), &format!("eta {eta}, lambda {lambda}, flag_below {flag_below}"))?;
     }
     line("retry_temperature", retry_temperature)?;
     if let Some(coverage) = coverage {

@@ -33,6 +33,9 @@ pub struct Profile {
     /// Defaults for a request that names one of their modes, since each has its own best λ and flag.
     #[serde(default)]
     pub other_modes: Vec<Settings>,
+    /// The paper's detector, where `detector` reads more than lookback ratios.
+    #[serde(default)]
+    pub lookback_detector: Option<Detector>,
     #[serde(default)]
     pub response_detector: Option<ResponseDetector>,
     #[serde(default)]
@@ -142,6 +145,7 @@ impl Profile {
             edited_detectors: Vec::new(),
             learned_edit: None,
             other_modes: Vec::new(),
+            lookback_detector: None,
             response_detector: None,
             coverage: None,
             data: Vec::new(),
@@ -211,6 +215,7 @@ impl Profile {
         let edited = self.edited_detectors.iter().map(|edited| &edited.detector);
         let all = edited
             .chain([&self.detector])
+            .chain(&self.lookback_detector)
             .chain(self.response_detector.as_ref().map(|response| &response.detector));
         all.flat_map(|detector| std::iter::successors(Some(detector), |detector| detector.answer.as_deref()))
     }
@@ -221,6 +226,12 @@ impl Profile {
             .filter_map(|detector| self.model.features_of(detector))
             .max()
             .unwrap_or(Features::Lookback)
+    }
+
+    /// The paper's detector and settings.
+    pub fn as_in_paper(&self) -> Self {
+        let detector = self.lookback_detector.as_ref().unwrap_or(&self.detector).clone();
+        Self { learned_edit: self.learned_edit.clone(), ..Self::new(self.model.clone(), detector) }
     }
 
     /// The profile under which to read a response that was written elsewhere.

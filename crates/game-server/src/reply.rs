@@ -43,6 +43,11 @@ impl Reply {
         }
     }
 
+    /// How a choice's request lies outside what the profile was calibrated on.
+    pub fn warnings(&self, choice: usize) -> &[String] {
+        &self.generation.warnings[choice / self.n]
+    }
+
     /// The plain reply, as JSON.
     pub async fn collect(mut self) -> Result<String, ApiError> {
         let mut choices: Vec<_> =
@@ -111,7 +116,7 @@ impl Reply {
             warnings: parts
                 .iter()
                 .filter(|part| part.finish.is_some())
-                .flat_map(|part| self.generation.warnings[part.choice / self.n].clone())
+                .flat_map(|part| self.warnings(part.choice).to_vec())
                 .collect(),
         });
         Body {

@@ -8,7 +8,7 @@ use super::{BATCH, Parts, Run, STEER, blank, is_held_out};
 use crate::answer::Answer;
 use crate::case::Case;
 use crate::dataset::{Row, Written};
-use crate::detectors::{Sample, Samples, scored};
+use crate::detectors::{Fitted, Sample, Samples, scored};
 use crate::judge::Claim;
 use crate::label::Label;
 
@@ -35,7 +35,7 @@ impl Run<'_> {
                 samples.push(sample, is_held_out(step, training.len().div_ceil(BATCH)));
             }
         }
-        let (detector, ablations) = samples.fit("responses", &self.model, self.features)?;
+        let Fitted { detector, ablations, .. } = samples.fit("responses", &self.model, self.features)?;
         self.record_ablations("response", ablations);
         let mut scores = Vec::new();
         for (step, rows) in validation.chunks(BATCH).enumerate() {
