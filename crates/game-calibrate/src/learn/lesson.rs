@@ -110,12 +110,7 @@ impl Teacher<'_> {
             let compare = if task == Task::Judged { Objective::by_sentence } else { Objective::by_answer };
             let mut objective = compare(&compared, learner.restraints[task as usize].prices());
             if let [Some(plain), Some(edited)] = greedy {
-                let compared = compared
-                    .iter()
-                    .take(objective.responses.len())
-                    .map(|candidate| candidate.measures)
-                    .collect();
-                lesson.trials.push(Trial { task, plain, edited, compared });
+                lesson.trials.push(Trial { task, plain, edited });
             }
             let lacking = task == Task::Unanswerable;
             if lacking || (case.question.is_some() && !objective.responses.is_empty()) {

@@ -15,12 +15,14 @@ use crate::statistics::mean;
 
 /// DPO's β.
 const BETA: f32 = 0.3;
+/// For a term that is measured against the plain model, and need only stay ahead of it.
+const HINGE: f32 = 1.5;
 /// Per token, of the divergence from the plain model, beside advantages of about 0.5.
 const ANCHOR: f32 = 0.025;
 /// The weight of a sentence's end on the chance of stopping there.
-const STOP: f32 = 0.5;
+const STOP: f32 = 2.0;
 /// Added to the log-odds of stopping before an unsupported sentence, and taken from them before a supported one.
-const FORESIGHT: f32 = 0.7;
+const FORESIGHT: f32 = 0.5;
 
 pub struct Candidate<'a> {
     pub answer: &'a Answer,
@@ -73,12 +75,9 @@ impl Objective {
             return objective;
         }
         let mut rewards = Vec::new();
-        for (response, candidate @ Candidate { answer, measures, .. }) in candidates.iter().enumerate() {
+        for (response, Candidate { answer, measures, .. }) in candidates.iter().enumerate() {
             let cost = prices.of_length(measures) + prices.of_copying(measures);
             rewards.push((response, 0..answer.tokens.len(), f32::from(measures.right) - cost));
-            let stop =
-                |(tokens, _): (Range<usize>, _)| Stop { response, token: tokens.end, shift: prices.stopping };
-            objective.stops.extend(candidate.sentences().into_iter().map(stop));
             objective.responses.push(answer.ids());
         }
         objective.compare(0, rewards);
@@ -156,7 +155,8 @@ impl Objective {
             let total = peers().map(|peer| peer.advantage.abs()).sum::<f32>().max(1e-6);
             let centre = peers().map(|peer| peer.advantage.abs() * gain(peer)).sum::<f32>() / total;
             // A pair's margin is twice either side's distance from their centre.
-            let unmet = 2.0 * sigmoid(-2.0 * BETA * term.advantage.signum() * (gain(term) - centre));
+            let steepness = if term.group.is_some() { 2.0 * BETA } else { HINGE };
+            let unmet = 2.0 * sigmoid(-steepness * term.advantage.signum() * (gain(term) - centre));
             pulls[term.response][term.tokens.clone()]
                 .iter_mut()
                 .for_each(|pull| pull.weight += term.advantage * unmet);

@@ -1,7 +1,7 @@
 //! Keeps the gain from coming out of length or copying.
 //!
 //! Longer answers match more often, shorter summaries err less, and copies are always entailed.
-//! So each has a price in the reward, and feedback from greedy answers sets it.
+//! So each has a price in the objective, and feedback from greedy answers sets it.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ use super::Task;
 
 /// The length to hold, relative to plain answers, for questions and for judged text. Plain summaries
 /// often run on until they are cut off.
-const LENGTHS: [f32; 2] = [1.04, 0.8];
+const LENGTHS: [f32; 2] = [1.04, 0.78];
 /// The most by which the share of copied 4-grams may rise.
 const MAX_COPYING: f32 = 0.06;
 /// Tokens per unit of length in a reward.
@@ -29,15 +29,14 @@ pub struct Trial {
     /// Both are greedy.
     pub plain: Measures,
     pub edited: Measures,
-    /// Those that the gradient compared.
-    pub compared: Vec<Measures>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Prices {
+    /// For questions.
     length: f32,
     copying: f32,
-    /// What to add to the log-odds of ending after a sentence.
+    /// For judged text: what to add to the log-odds of ending after a sentence.
     pub stopping: f32,
 }
 
@@ -66,8 +65,6 @@ pub struct Restraint {
     recent: Sums,
     /// Longer, as the gain is noisy.
     shown: Sums,
-    /// Within prompts: the covariance of length with being right, and the variance of length.
-    slope: (f32, f32),
     accumulated: Prices,
 }
 
@@ -87,13 +84,7 @@ impl Sums {
 
 impl Restraint {
     pub fn new(task: Task) -> Self {
-        Self {
-            task,
-            recent: Sums::default(),
-            shown: Sums::default(),
-            slope: (0.0, 0.0),
-            accumulated: Prices::default(),
-        }
+        Self { task, recent: Sums::default(), shown: Sums::default(), accumulated: Prices::default() }
     }
 
     /// How far length, as a log ratio, and copying are over their marks.
@@ -108,28 +99,17 @@ impl Restraint {
     pub fn observe(&mut self, trial: &Trial) {
         self.recent.add(trial, 40.0);
         self.shown.add(trial, 150.0);
-        let mean = trial.compared.iter().map(|answer| answer.tokens as f32).sum::<f32>()
-            / trial.compared.len() as f32;
-        for answer in &trial.compared {
-            let longer = (answer.tokens as f32 - mean) / TOKENS;
-            self.slope = (
-                0.999 * self.slope.0 + longer * f32::from(answer.right),
-                0.999 * self.slope.1 + longer * longer,
-            );
-        }
         let [length, copying] = self.excess();
-        self.accumulated.length = (self.accumulated.length + 0.002 * length).clamp(-0.6, 0.6);
-        self.accumulated.stopping = (self.accumulated.stopping + 0.05 * length).clamp(-3.0, 3.0);
+        self.accumulated.length = (self.accumulated.length + 0.003 * length).clamp(-0.6, 0.6);
+        self.accumulated.stopping = (self.accumulated.stopping + 0.1 * length).clamp(-3.0, 3.0);
         self.accumulated.copying = (self.accumulated.copying + 0.03 * copying).clamp(0.0, 1.0);
     }
 
     pub fn prices(&self) -> Prices {
         let [length, copying] = self.excess();
-        // At the slope's price, length alone neither gains nor loses.
-        let neutral = self.slope.0 / (self.slope.1 + 2.0);
         Prices {
-            length: neutral + self.accumulated.length + 0.5 * length,
-            stopping: self.accumulated.stopping + 3.5 * length,
+            length: self.accumulated.length + 0.8 * length,
+            stopping: self.accumulated.stopping + 6.0 * length,
             copying: (self.accumulated.copying + 3.0 * copying).max(0.0),
         }
     }
@@ -152,14 +132,14 @@ mod tests {
     fn prices(task: Task, edited: Measures) -> Prices {
         let (mut restraint, plain) =
             (Restraint::new(task), Measures { right: true, tokens: 40, copied: 0.3 });
-        (0..100).for_each(|_| restraint.observe(&Trial { task, plain, edited, compared: Vec::new() }));
+        (0..100).for_each(|_| restraint.observe(&Trial { task, plain, edited }));
         restraint.prices()
     }
 
     #[test]
     fn what_drifts_gets_a_price_that_pushes_it_back() {
         let longer = prices(Task::Questions, Measures { right: true, tokens: 55, copied: 0.3 });
-        assert!(longer.length > 0.1 && longer.stopping > 1.0 && longer.copying == 0.0, "{longer:?}");
+        assert!(longer.length > 0.1 && longer.copying == 0.0, "{longer:?}");
         let terse_copies = prices(Task::Judged, Measures { right: true, tokens: 20, copied: 0.5 });
         assert!(terse_copies.stopping < -1.0 && terse_copies.copying > 0.2, "{terse_copies:?}");
     }
