@@ -90,8 +90,9 @@ def test_the_profile_serves_answer_scores_and_warnings(made):
             "the prompt's length in tokens",
         ]
         # A mode that a request names has its own λ, even where the default mode never retries.
-        retried = server.ask(**ask | {"max_tokens": 200}, game={"mode": "edit"})["game"]["chunks"]
-        assert {chunk["attempts"] for chunk in retried} == {1, 2}
+        doubtful = {"messages": user(text(random.Random(1), 50)), "max_tokens": 8}
+        replies = [server.ask(**doubtful, game={"mode": mode}) for mode in ("steer", "edit")]
+        assert [reply["game"]["chunks"][0]["attempts"] for reply in replies] == [1, 2]
 
 
 def test_a_run_that_was_cut_off_resumes_to_the_same_profile(made, tmp_path):

@@ -25,7 +25,7 @@ def test_an_import_has_the_papers_settings_and_its_own_threshold(tmp_path):
         "0.7",
         "yes",
     ]
-    assert "game calibrate" in shown()["origin"]
+    assert "SmolLM2-360M" in shown()["model"]
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("profile-format-*.json")), ids=lambda path: path.name)
@@ -38,7 +38,10 @@ def test_stored_profiles_still_open_and_fit_their_model(path):
         assert "answers" not in game and not game["chunks"][0]["flagged"]
     else:
         # Its answer's is -1, and this mode has a `flag_below` of its own.
-        assert game["answers"] == [{"choice": 0, "score": pytest.approx(0.268941)}] and game["chunks"][0]["flagged"]
+        assert (
+            game["answers"] == [{"choice": 0, "score": pytest.approx(0.2689414)}]
+            and game["chunks"][0]["flagged"]
+        )
 
 
 def test_with_no_profile_nothing_is_served_as_guarded():
