@@ -22,7 +22,9 @@ NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simp
 PEER_TYPES = {"bf16": "bf16", "int8": "q8_0"}
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("groups", nargs="+", choices=["headline", "modes", "latency", "wide", "quality"])
+parser.add_argument(
+    "groups", nargs="+", choices=["headline", "default", "modes", "latency", "wide", "quality"]
+)
 parser.add_argument("--qa", type=Path, required=True, help="gzipped JSONL of context, question and answers")
 parser.add_argument("--summaries", type=Path, required=True, help="gzipped JSONL of context")
 parser.add_argument("--llama-server", required=True)
@@ -37,9 +39,9 @@ def model(size: str) -> list[str]:
     return ["--model", f"HuggingFaceTB/SmolLM2-{size}-Instruct", "--threads", args.threads]
 
 
-def ours(*flags: str, size: str = "360M") -> list[str]:
+def ours(*flags: str, size: str = "360M", mode: str = "detect") -> list[str]:
     # Only the default model has a profile.
-    mode = "detect" if size == "360M" else "off"
+    mode = mode if size == "360M" else "off"
     return [str(GAME), "serve", *model(size), "--port", PORT, "--mode", mode, *flags]
 
 
@@ -72,6 +74,15 @@ def headline() -> Cases:
             for name, command in (servers | {"game again": servers["game"]}).items():
                 flags = [*DATA, "--requests", requests, "--concurrency", clients]
                 yield f"{weights}, {clients} clients, {name}", partial(bench, command, *flags)
+
+
+def default() -> Cases:
+    """The built-in profile's own mode, between unguarded runs of our own and of the peer."""
+    for clients, requests, peer_flags in [(1, 16, NGRAM), (8, 24, [])]:
+        servers = {"off": ours(mode="off"), "steer": ours(mode="steer"), "peer": peer("bf16", *peer_flags)}
+        for name, command in servers.items():
+            flags = [*DATA, "--requests", requests, "--concurrency", clients]
+            yield f"default, {clients} clients, {name}", partial(bench, command, *flags)
 
 
 def modes() -> Cases:
@@ -208,7 +219,7 @@ def quality() -> Cases:
 
 
 def main() -> None:
-    groups = {cases.__name__: cases for cases in (headline, modes, latency, wide, quality)}
+    groups = {cases.__name__: cases for cases in (headline, default, modes, latency, wide, quality)}
     for group in args.groups:
         record(groups[group](), args.out)
 

@@ -25,7 +25,7 @@ def test_an_import_has_the_papers_settings_and_its_own_threshold(tmp_path):
         "0.7",
         "yes",
     ]
-    assert "SmolLM2-360M" in shown()["model"]
+    assert "Made by game calibrate" in shown()["origin"]
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("profile-format-*.json")), ids=lambda path: path.name)

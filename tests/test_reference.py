@@ -44,3 +44,16 @@ def test_the_sdk_streams_scored_chunks(flags):
     assert all(len(chunk["token_ids"]) == 4 for chunk in chunks[:-1])
     assert all(0 < chunk["score"] < 1 for chunk in chunks)
     assert any(chunk["attempts"] == 2 for chunk in chunks)
+
+
+def test_the_built_in_profile_steers_and_scores_the_whole_answer():
+    with Server() as server:
+        question = "Document: The tower at Harrow Point is 41 metres tall.\n\nHow tall is the tower?"
+        steered, plain = (
+            server.ask(messages=user(question), max_tokens=40, logprobs=True, game=game)
+            for game in ({}, {"mode": "off"})
+        )
+    assert "41 met" in steered["choices"][0]["message"]["content"]
+    assert steered["choices"][0]["logprobs"] != plain["choices"][0]["logprobs"]
+    [answer] = steered["game"]["answers"]
+    assert 0.5 < answer["score"] < 1 and "warnings" not in steered["game"]

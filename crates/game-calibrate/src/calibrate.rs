@@ -140,7 +140,7 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
         cases,
         model: ModelId { name: public_name(&setup.engine.model), ..engine.identity().clone() },
         features,
-        judge: needs_judge.then(|| Judge::load(setup, Scope::Excerpt)).transpose()?,
+        judge: needs_judge.then(|| Judge::load(setup, Scope::Quick)).transpose()?,
         journal: Journal::open(&setup.work, &key)?,
         progress: Progress::new(own.len() + written.len()),
         results: BTreeMap::new(),

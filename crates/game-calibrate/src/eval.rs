@@ -96,7 +96,7 @@ pub fn evaluate(options: &Evaluation) -> anyhow::Result<Report> {
             needs_judge |= make(rows, index)?.truth == Truth::Judged && options.judged;
         }
     }
-    let mut judge = needs_judge.then(|| Judge::load(setup, Scope::Windows)).transpose()?;
+    let mut judge = needs_judge.then(|| Judge::load(setup, Scope::Thorough)).transpose()?;
 
     let Evaluation { temperature, instruction, unanswerable, judged, perplexity, .. } = options;
     let profile = engine.profile().map(|profile| digest(&profile.to_json()));

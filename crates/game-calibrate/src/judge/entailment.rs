@@ -62,13 +62,13 @@ impl Entailment {
         })
     }
 
-    /// Sentences, with their bytes. A long one is cut into pieces that are judged apart.
+    /// Sentences, with their bytes. A long one is cut, so that a premise and a claim always fit.
     fn pieces(&self, text: &str) -> anyhow::Result<Vec<(Range<usize>, Piece)>> {
         let mut pieces = Vec::new();
         for range in sentences(text) {
             let sentence = &text[range.clone()];
             let encoding = self.tokenizer.encode_fast(sentence, false).map_err(|error| anyhow!("{error}"))?;
-            let parts = encoding.get_ids().chunks(self.model.max_len().div_ceil(5));
+            let parts = encoding.get_ids().chunks((self.model.max_len() / 5).max(1));
             pieces.extend(parts.map(|tokens| (range.clone(), Piece::new(sentence, tokens.to_vec()))));
         }
         Ok(pieces)
@@ -83,12 +83,11 @@ impl Entailment {
     ) -> anyhow::Result<VecDeque<Question>> {
         let pieces = self.pieces(text)?.into_iter();
         let question = |(range, piece): (Range<usize>, Piece)| {
-            let ([first, between, last], room) =
-                (self.separators, self.model.max_len() - 3 - piece.tokens.len());
+            let [first, between, last] = self.separators;
             let input =
                 |premise: Vec<u32>| [&[first], &premise[..], &[between], &piece.tokens, &[last]].concat();
             let invents = invention.is_some_and(|at| range.contains(&at));
-            let premises = if invents { Vec::new() } else { document.premises(&piece, self.scope, room) };
+            let premises = if invents { Vec::new() } else { document.premises(&piece, self.scope) };
             Question { span: code_points(text, range), inputs: premises.into_iter().map(input).collect() }
         };
         // A stray mark or bullet claims nothing.
@@ -106,7 +105,7 @@ impl Entailment {
             let document = Document::new(pieces.into_iter().map(|(_, piece)| piece).collect());
             for claim in claims {
                 let invention =
-                    claim.case.source.first_invention(claim.text).filter(|_| self.scope == Scope::Excerpt);
+                    claim.case.source.first_invention(claim.text).filter(|_| self.scope == Scope::Quick);
                 open.push(self.questions(&document, claim.text, invention)?);
             }
         }
@@ -178,17 +177,17 @@ mod tests {
     fn it_matches_transformers_and_rouge_matches_its_reference() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/judge.json");
         let cases: Vec<Expected> = serde_json::from_str(&read_text(path.as_ref()).unwrap()).unwrap();
-        let mut judge = Entailment::load(crate::DEFAULT_JUDGE, &Options::default(), Scope::Windows).unwrap();
+        let mut judge = Entailment::load(crate::DEFAULT_JUDGE, &Options::default(), Scope::Thorough).unwrap();
         let log_odds = |p: f32| (p / (1.0 - p)).ln();
         for cases in cases.chunk_by(|a, b| a.document == b.document) {
-            let document = Document::new(
-                judge.pieces(&cases[0].document).unwrap().into_iter().map(|piece| piece.1).collect(),
-            );
-            let inputs = cases.iter().flat_map(|case| {
-                judge.questions(&document, &case.claim, None).unwrap().remove(0).unwrap().inputs
-            });
-            let inputs: Vec<_> = inputs.collect();
-            assert_eq!(inputs.len(), cases.len());
+            let [first, between, last] = judge.separators;
+            let tokens = |text: &str| {
+                judge.pieces(text).unwrap().into_iter().flat_map(|piece| piece.1.tokens).collect::<Vec<_>>()
+            };
+            let input = |case: &Expected| {
+                [vec![first], tokens(&case.document), vec![between], tokens(&case.claim), vec![last]].concat()
+            };
+            let inputs: Vec<_> = cases.iter().map(input).collect();
             for (case, found) in cases.iter().zip(judge.probabilities(&inputs).unwrap()) {
                 println!("{found} for {}", case.entailment);
                 assert!((log_odds(found) - log_odds(case.entailment)).abs() < 0.05, "{}", case.claim);
@@ -198,6 +197,37 @@ mod tests {
                     "{rouge:?}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn every_sentence_of_a_long_document_is_supported_and_an_invention_is_not() {
+        let document = "The council voted on Tuesday to close the Mill Street pool for two years. Engineers found that \
+            its roof trusses had corroded. The repair is put at 3.2 million pounds. The swimming club will train in a \
+            nearby school meanwhile. A petition against the closure gathered 1,900 names. \"We had no choice,\" the \
+            mayor said. Parents fear that lessons will cost more. A bus will run twice a day to the coast. The pool \
+            opened in 1932. It was last closed during a flood. Staff will be offered work at the library.";
+        let source = overlap::Source::new(document, None);
+        let request = game_engine::Request::new(game_engine::Prompt::Text(String::new()));
+        let (truth, document) = (crate::case::Truth::Judged, document.to_owned());
+        let case = &crate::case::Case {
+            request,
+            document,
+            question: None,
+            source,
+            truth,
+            prompt_tokens: 0,
+            hint: None,
+        };
+        let texts = [&case.document, "The pool opened in 1932. Staff will be fired. The roof had corroded."];
+        for scope in [Scope::Quick, Scope::Thorough] {
+            let mut judge = Entailment::load(crate::DEFAULT_JUDGE, &Options::default(), scope).unwrap();
+            let labels = judge.judge(&texts.map(|text| Claim { case, text, whole: true })).unwrap();
+            let spans: Vec<_> = labels
+                .iter()
+                .map(|label| label.spans.iter().map(|span| (span.start, span.end)).collect::<Vec<_>>())
+                .collect();
+            assert_eq!(spans, [vec![], vec![(25, 45)]]);
         }
     }
 }

@@ -1,19 +1,22 @@
 //! The parts of a document that a sentence is checked against.
+//!
+//! Entailment models learn from premises of a sentence or two. Given a long one, they call even a
+//! verbatim copy neutral, so each premise is short, and several are tried.
 
 use std::collections::{BTreeSet, HashMap};
 
 use crate::overlap;
 
-/// Five or so sentences, which take a quarter of a window's time.
-const EXCERPT_TOKENS: usize = 136;
+/// The most sentences in a premise.
+const LONGEST: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
-    /// The whole document, in overlapping windows. This is what evaluation reports.
-    Windows,
-    /// Only the sentences that best cover its words, and a name or number that the document lacks
-    /// fails it unread. Calibration judges so many drafts that it needs the speed.
-    Excerpt,
+    /// Up to seven premises a sentence. This is what evaluation reports.
+    Thorough,
+    /// Up to three, and a name or number that the document lacks fails a sentence unread. Calibration
+    /// judges so many drafts that it needs the speed.
+    Quick,
 }
 
 /// A sentence, or a piece of a long one.
@@ -47,57 +50,35 @@ impl Document {
         Self { pieces, counts }
     }
 
-    /// Premises of at most `room` tokens, likeliest to entail `claim` first.
-    pub fn premises(&self, claim: &Piece, scope: Scope, room: usize) -> Vec<Vec<u32>> {
-        let mut choices = match scope {
-            Scope::Windows => self.windows(room),
-            Scope::Excerpt => vec![self.excerpt(claim, room.min(EXCERPT_TOKENS))],
+    /// Premises, likeliest to entail `claim` first: the one, two and three sentences that best cover
+    /// its words, and then the windows of two neighbours that share most with it.
+    pub fn premises(&self, claim: &Piece, scope: Scope) -> Vec<Vec<u32>> {
+        let (mut choices, mut cover) = (Vec::new(), Vec::new());
+        for _ in 0..LONGEST.min(self.pieces.len()) {
+            let others = (0..self.pieces.len()).rev().filter(|index| !cover.contains(index));
+            let best = others.max_by_key(|&index| {
+                (self.shared(claim, &[&cover[..], &[index]].concat()), self.shared(claim, &[index]))
+            });
+            cover.extend(best);
+            cover.sort_unstable();
+            choices.push(cover.clone());
+        }
+        if scope == Scope::Thorough {
+            let mut windows: Vec<_> = (1..self.pieces.len()).map(|end| vec![end - 1, end]).collect();
+            windows.retain(|window| !choices.contains(window));
+            windows.sort_by_cached_key(|window| -self.shared(claim, window));
+            choices.extend(windows.into_iter().take(4));
+        }
+        let tokens = |choice: &Vec<usize>| {
+            choice.iter().flat_map(|&index| &self.pieces[index].tokens).copied().collect()
         };
-        let shared = |choice: &[usize]| {
-            let has = |stem: &&String| choice.iter().any(|&index| self.pieces[index].stems.contains(*stem));
-            claim.stems.iter().filter(has).map(|stem| self.counts[stem].recip()).sum::<f32>()
-        };
-        choices.sort_by_cached_key(|choice| (-1e4 * shared(choice)) as i64);
-        choices
-            .iter()
-            .map(|choice| choice.iter().flat_map(|&index| &self.pieces[index].tokens).copied().collect())
-            .collect()
+        choices.iter().map(tokens).collect()
     }
 
-    /// Each starts with up to a fifth of the one before, so that neighbouring sentences are seen together.
-    fn windows(&self, room: usize) -> Vec<Vec<usize>> {
-        let len =
-            |window: &[usize]| window.iter().map(|&index| self.pieces[index].tokens.len()).sum::<usize>();
-        let (mut windows, mut window) = (Vec::new(), Vec::new());
-        for (index, piece) in self.pieces.iter().enumerate() {
-            if len(&window) + piece.tokens.len() > room {
-                windows.push(window.clone());
-                while len(&window) > room / 5 {
-                    window.remove(0);
-                }
-            }
-            window.push(index);
-        }
-        windows.push(window);
-        windows
-    }
-
-    fn excerpt(&self, claim: &Piece, mut room: usize) -> Vec<usize> {
-        let (mut chosen, mut covered) = (Vec::new(), BTreeSet::new());
-        loop {
-            let gain = |&index: &usize| {
-                let weight =
-                    |stem| self.counts[stem].recip() * if covered.contains(stem) { 0.2 } else { 1.0 };
-                (1e4 * self.pieces[index].stems.intersection(&claim.stems).map(weight).sum::<f32>()) as i64
-            };
-            let fits = |index: &usize| !chosen.contains(index) && self.pieces[*index].tokens.len() <= room;
-            let Some(best) = (0..self.pieces.len()).rev().filter(fits).max_by_key(gain) else { break };
-            room -= self.pieces[best].tokens.len();
-            covered.extend(&self.pieces[best].stems);
-            chosen.push(best);
-        }
-        chosen.sort_unstable();
-        chosen
+    /// How much of `claim` these pieces have.
+    fn shared(&self, claim: &Piece, pieces: &[usize]) -> i64 {
+        let has = |stem: &&String| pieces.iter().any(|&index| self.pieces[index].stems.contains(*stem));
+        (1e4 * claim.stems.iter().filter(has).map(|stem| self.counts[stem].recip()).sum::<f32>()) as i64
     }
 }
 
@@ -105,24 +86,12 @@ impl Document {
 mod tests {
     use super::*;
 
-    /// Sentence `i` is the word `w{i}`, and ten tokens of id `i`.
-    fn premises(claim: &str, scope: Scope, room: usize) -> Vec<Vec<u32>> {
-        let document =
-            Document::new((0..12).map(|i| Piece::new(&format!("the w{i}"), vec![i; 10])).collect());
-        let premises = document.premises(&Piece::new(claim, Vec::new()), scope, room);
-        premises.into_iter().map(|tokens| tokens.into_iter().step_by(10).collect()).collect()
-    }
-
     #[test]
-    fn windows_overlap_cover_everything_and_start_with_the_likeliest() {
-        assert_eq!(
-            premises("the w6", Scope::Windows, 55),
-            [vec![4, 5, 6, 7, 8], vec![0, 1, 2, 3, 4], vec![8, 9, 10, 11]]
-        );
-    }
-
-    #[test]
-    fn an_excerpt_joins_distant_sentences_in_order() {
-        assert_eq!(premises("the w11 w3", Scope::Excerpt, 35), [[0, 3, 11]]);
+    fn premises_join_distant_sentences_in_order_and_then_try_neighbours() {
+        // Sentence `i` has the word `w{i}`, and the one token `i`.
+        let document = Document::new((0..12).map(|i| Piece::new(&format!("the w{i}"), vec![i])).collect());
+        let premises = |scope| document.premises(&Piece::new("the w11 w3", Vec::new()), scope);
+        assert_eq!(premises(Scope::Quick), [vec![3], vec![3, 11], vec![0, 3, 11]]);
+        assert_eq!(premises(Scope::Thorough)[3..], [[2, 3], [3, 4], [10, 11], [0, 1]]);
     }
 }
