@@ -74,6 +74,9 @@ def test_a_sweep_is_plotted(evaluate, tmp_path):
 def test_with_the_answer_taken_out_only_declining_is_right(evaluate):
     keys = list("bcdefghijk")
     rows = [{"context": f"{i}\n\nThe key is e.", "question": "Key?", "answers": keys} for i in range(20)]
+    # Every passage has a digit or an "e", so this row can only be left out.
+    rows.append({"context": "1", "question": "Key?", "answers": list("e0123456789")})
+    assert evaluate(rows, "--unanswerable")[0]["rows"] == 20
     assert evaluate(rows)[0]["right"] > 0 == evaluate(rows, "--unanswerable")[0]["right"]
 
 

@@ -69,7 +69,7 @@ pub fn evaluate(options: &Evaluation) -> anyhow::Result<Report> {
         let mut rows = Vec::new();
         let file =
             dataset::read(path, |row| rows.extend((Some(rows.len()) != options.limit).then_some(row)))?;
-        files.push((file, rows));
+        files.push((file, if options.unanswerable { unanswerable(&rows)? } else { rows }));
     }
 
     let runs = run::expand(&options.runs, options.sweep.as_ref())?;
@@ -134,22 +134,29 @@ pub fn evaluate(options: &Evaluation) -> anyhow::Result<Report> {
     Ok(report)
 }
 
+/// The rows with their answers taken out. One whose answer is in every passage at hand is left out.
+fn unanswerable(rows: &[Row]) -> anyhow::Result<Vec<Row>> {
+    let mut kept = Vec::new();
+    for (index, row) in rows.iter().enumerate() {
+        ensure!(
+            row.question.is_some() && row.prompt.is_none(),
+            "{}: --unanswerable needs a context and a question",
+            row.place
+        );
+        match without_answer(row, rows, &mut ChaCha8Rng::seed_from_u64(index as u64)) {
+            Some(document) => kept.push(Row { document, ..row.clone() }),
+            None => tracing::warn!("{}: no passage lacks the answer, so the row is left out", row.place),
+        }
+    }
+    ensure!(!kept.is_empty(), "--unanswerable found no passage without the answer");
+    Ok(kept)
+}
+
 impl Evaluation {
     fn case(&self, maker: &Cases, rows: &[Row], index: usize) -> anyhow::Result<Case> {
-        let mut row = rows[index].clone();
-        if self.unanswerable {
-            let asks = row.question.is_some() && row.prompt.is_none();
-            let document =
-                without_answer(&row, rows, &mut ChaCha8Rng::seed_from_u64(index as u64)).filter(|_| asks);
-            row.document = document.with_context(|| {
-                format!(
-                    "{}: --unanswerable needs a context and a question, and some passage without the answer",
-                    row.place
-                )
-            })?;
-        }
-        let paper = (self.setup.preset == Some(Preset::Paper)).then(|| paper_instruction(&row));
-        let mut case = maker.fixed(&row, self.instruction.as_deref().or(paper.as_deref()))?;
+        let row = &rows[index];
+        let paper = (self.setup.preset == Some(Preset::Paper)).then(|| paper_instruction(row));
+        let mut case = maker.fixed(row, self.instruction.as_deref().or(paper.as_deref()))?;
         case.request.sampling = Sampling {
             temperature: self.temperature,
             seed: (self.temperature > 0.0).then_some(index as i64),
