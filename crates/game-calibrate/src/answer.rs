@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use game_engine::{Chunk, Event, FinishReason, Generation, Token};
 
+use crate::overlap::contains_answer;
+
 #[derive(Clone, Debug, Default)]
 pub struct Answer {
     pub text: String,
@@ -56,6 +58,19 @@ impl Answer {
         let offset = |index: usize| self.tokens.get(index).map_or(len, |token| token.offset.min(len));
         let end = offset(tokens.end).max(1);
         offset(tokens.start).min(end - 1)..end
+    }
+
+    /// The text of some tokens.
+    pub fn text_of(&self, tokens: Range<usize>) -> String {
+        let range = self.code_points(tokens);
+        self.text.chars().skip(range.start).take(range.len()).collect()
+    }
+
+    /// The first, shortest run of tokens that holds one of `answers`.
+    pub fn gold_tokens(&self, answers: &[String]) -> Option<Range<usize>> {
+        let holds = |tokens| contains_answer(&self.text_of(tokens), answers);
+        let end = (1..=self.tokens.len()).find(|&end| holds(0..end))?;
+        Some((0..end).rev().find(|&start| holds(start..end))?..end)
     }
 
     /// How many tokens start before a code point.

@@ -13,7 +13,7 @@ const ASK: [&str; 10] = [
     "Answer based only on the passages given.",
     "Using the information provided, answer the question.",
     "Refer to the documents and answer the user's question.",
-    "Give the answer that the source supports.",
+    "Answer the following question according to the source.",
     "Please answer the question from the material provided.",
     "Answer briefly, from the text.",
     "Find the answer to the question in the context.",

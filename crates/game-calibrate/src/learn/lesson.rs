@@ -25,7 +25,7 @@ const PER_KIND: usize = 2;
 const ANCHOR_TOKENS: usize = 12;
 /// Small models seldom decline of their own accord, so they are shown how: pulled towards it where the
 /// context lacks the answer, and away from it elsewhere.
-const DECLINE_ADVANTAGES: [f32; 2] = [0.2, -0.04];
+const DECLINE_ADVANTAGES: [f32; 2] = [0.4, -0.06];
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Lesson {
@@ -100,7 +100,7 @@ impl Teacher<'_> {
             let candidates = answers.iter().map(|(answer, label)| {
                 let (label, copied) = (label.as_ref()?, case.source.copy_rate(&answer.text).unwrap_or(0.0));
                 let measures = Measures { right: label.is_faithful(), tokens: answer.tokens.len(), copied };
-                Some(Candidate { answer, label, measures })
+                Some(Candidate { answer, label, measures, case })
             });
             let mut candidates: Vec<_> = candidates.collect();
             let greedy = [0, 1].map(|index| candidates[index].as_ref().map(|candidate| candidate.measures));

@@ -1,7 +1,8 @@
 //! What one prompt's answers pull the edit towards.
 //!
 //! It is a preference loss, as DPO's is, over stretches of tokens: better ones gain likelihood over
-//! the plain model, worse ones lose it, and each pull fades as it is satisfied.
+//! the plain model, worse ones lose it, and each pull fades as it is satisfied. Where there is a gold
+//! answer, its own tokens also have a cross-entropy loss.
 
 use std::ops::Range;
 
@@ -10,6 +11,7 @@ use game_engine::{Logprobs, Pull};
 
 use super::restraint::{Measures, Prices};
 use crate::answer::Answer;
+use crate::case::{Case, Truth};
 use crate::label::{Label, code_points};
 use crate::statistics::mean;
 
@@ -18,7 +20,10 @@ const BETA: f32 = 0.3;
 /// For a term that is measured against the plain model, and need only stay ahead of it.
 const HINGE: f32 = 1.5;
 /// Per token, of the divergence from the plain model, beside advantages of about 0.5.
-const ANCHOR: f32 = 0.025;
+const ANCHOR: f32 = 0.04;
+/// The weight of a gold answer's tokens. Whole answers differ mostly in wording, so the gradient that
+/// compares them is mostly noise. That of these few tokens points the same way, with five times the signal.
+const GOLD: f32 = 4.0;
 /// The weight of a sentence's end on the chance of stopping there.
 const STOP: f32 = 2.0;
 /// Added to the log-odds of stopping before an unsupported sentence, and taken from them before a supported one.
@@ -28,6 +33,7 @@ pub struct Candidate<'a> {
     pub answer: &'a Answer,
     pub label: &'a Label,
     pub measures: Measures,
+    pub case: &'a Case,
 }
 
 impl Candidate<'_> {
@@ -65,18 +71,24 @@ pub struct Objective {
     pub responses: Vec<Vec<u32>>,
     terms: Vec<Term>,
     stops: Vec<Stop>,
+    /// Each is a response, and its tokens that are a gold answer.
+    golds: Vec<(usize, Range<usize>)>,
 }
 
 impl Objective {
-    /// Compares whole answers. It is empty if they are all right, or all wrong.
+    /// Compares whole answers. It is empty if they agree, and none holds a gold answer.
     pub fn by_answer(candidates: &[Candidate], prices: Prices) -> Self {
-        let mut objective = Self::default();
-        if candidates.iter().all(|other| other.measures.right == candidates[0].measures.right) {
-            return objective;
+        let gold = |(response, Candidate { answer, case, .. }): (usize, &Candidate)| match &case.truth {
+            Truth::Answers(answers) => Some((response, answer.gold_tokens(answers)?)),
+            _ => None,
+        };
+        let golds: Vec<_> = candidates.iter().enumerate().filter_map(gold).collect();
+        if golds.is_empty() && candidates.iter().all(|other| other.measures.right == candidates[0].measures.right) {
+            return Self::default();
         }
-        let mut rewards = Vec::new();
+        let (mut objective, mut rewards) = (Self { golds, ..Self::default() }, Vec::new());
         for (response, Candidate { answer, measures, .. }) in candidates.iter().enumerate() {
-            let cost = prices.of_length(measures) + prices.of_copying(measures);
+            let cost = prices.of_length(measures) + prices.of_copying(measures.copied);
             rewards.push((response, 0..answer.tokens.len(), f32::from(measures.right) - cost));
             objective.responses.push(answer.ids());
         }
@@ -94,7 +106,8 @@ impl Objective {
             let mut end = 0;
             for (index, (tokens, supported)) in sentences.iter().enumerate() {
                 let Some(supported) = *supported else { break };
-                let reward = f32::from(supported) - prices.of_copying(&candidate.measures);
+                let copied = candidate.case.source.copy_rate(&candidate.answer.text_of(tokens.clone()));
+                let reward = f32::from(supported) - prices.of_copying(copied.unwrap_or(0.0));
                 groups[index.min(1)].push((response, tokens.clone(), reward));
                 let next = sentences.get(index + 1).and_then(|next| next.1);
                 let foresight = next.map_or(0.0, |supported| if supported { -FORESIGHT } else { FORESIGHT });
@@ -161,6 +174,10 @@ impl Objective {
                 .iter_mut()
                 .for_each(|pull| pull.weight += term.advantage * unmet);
         }
+        for (response, tokens) in &self.golds {
+            let weight = GOLD / self.golds.len() as f32;
+            pulls[*response][tokens.clone()].iter_mut().for_each(|pull| pull.weight += weight);
+        }
         // Draws seldom show the other side of this choice, so it is pulled on directly. Where the plain
         // model would hardly think of ending, as when asked for more, it is left alone.
         for &Stop { response, token, shift } in &self.stops {
@@ -178,9 +195,10 @@ impl Objective {
 
 #[cfg(test)]
 mod tests {
-    use game_engine::Token;
+    use game_engine::{Prompt, Request, Token};
 
     use super::*;
+    use crate::overlap::Source;
 
     /// A token for each character, and an end token.
     fn answer(text: &str) -> Answer {
@@ -191,9 +209,19 @@ mod tests {
     fn pulls(answers: [(&str, Option<Range<usize>>); 2], by_sentence: bool, gains: [f32; 2]) -> Vec<Pull> {
         let answers =
             answers.map(|(text, span)| (answer(text), Label { spans: Vec::from_iter(span), unread: None }));
+        let case = Case {
+            request: Request::new(Prompt::Tokens(Vec::new())),
+            document: String::new(),
+            question: None,
+            source: Source::new("", None),
+            truth: Truth::Answers(vec!["Rome".into()]),
+            prompt_tokens: 0,
+            hint: None,
+        };
         let candidates = answers.each_ref().map(|(answer, label)| Candidate {
             answer,
             label,
+            case: &case,
             measures: Measures { right: label.is_faithful(), ..Measures::default() },
         });
         let compare = if by_sentence { Objective::by_sentence } else { Objective::by_answer };
@@ -229,6 +257,13 @@ mod tests {
         assert_eq!(weights, [0.5, 0.5, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0, -0.5, -0.5, -0.5, 0.0]);
         let ending = |token: usize| pulls[token].anchor.last().unwrap().1.exp();
         assert!((ending(3) - sigmoid(FORESIGHT)).abs() < 1e-6 && (ending(7) - 0.5).abs() < 1e-6);
+    }
+
+    #[test]
+    fn the_first_gold_string_of_each_right_answer_is_pulled_up() {
+        let pulls = pulls([("in Rome, Rome", None), ("ROME", None)], false, [0.0; 2]);
+        let pulled = (0..pulls.len()).filter(|&token| pulls[token].weight == GOLD / 2.0);
+        assert_eq!(pulled.collect::<Vec<_>>(), [3, 4, 5, 6, 14, 15, 16, 17]);
     }
 
     #[test]

@@ -9,9 +9,12 @@ use super::Task;
 
 /// The length to hold, relative to plain answers, for questions and for judged text. Plain summaries
 /// often run on until they are cut off.
-const LENGTHS: [f32; 2] = [1.04, 0.78];
-/// The most by which the share of copied 4-grams may rise.
-const MAX_COPYING: f32 = 0.06;
+const LENGTHS: [f32; 2] = [1.07, 0.78];
+/// The most by which the share of copied 4-grams may rise, for the same two.
+const MAX_COPYING: [f32; 2] = [0.07, 0.04];
+/// Many prompts never end a summary early, so the length may stay over its mark. Pulling harder than
+/// this only makes the others terse.
+const MAX_STOPPING: f32 = 3.2;
 /// Tokens per unit of length in a reward.
 const TOKENS: f32 = 30.0;
 
@@ -45,8 +48,8 @@ impl Prices {
         self.length * answer.tokens as f32 / TOKENS
     }
 
-    pub fn of_copying(&self, answer: &Measures) -> f32 {
-        self.copying * answer.copied
+    pub fn of_copying(&self, copied: f32) -> f32 {
+        self.copying * copied
     }
 }
 
@@ -93,7 +96,7 @@ impl Restraint {
         // As if ten unchanged answers had come first, so that the first few move nothing much.
         let Sums { count, plain_tokens, edited_tokens, copying, .. } = self.recent;
         let ratio = (edited_tokens + 10.0 * TOKENS) / (plain_tokens + 10.0 * TOKENS);
-        [(ratio / length).ln(), copying / (count + 10.0) - MAX_COPYING]
+        [(ratio / length).ln(), copying / (count + 10.0) - MAX_COPYING[self.task as usize]]
     }
 
     pub fn observe(&mut self, trial: &Trial) {
@@ -102,15 +105,15 @@ impl Restraint {
         let [length, copying] = self.excess();
         self.accumulated.length = (self.accumulated.length + 0.003 * length).clamp(-0.6, 0.6);
         self.accumulated.stopping = (self.accumulated.stopping + 0.1 * length).clamp(-3.0, 3.0);
-        self.accumulated.copying = (self.accumulated.copying + 0.03 * copying).clamp(0.0, 1.0);
+        self.accumulated.copying = (self.accumulated.copying + 0.06 * copying).clamp(0.0, 1.5);
     }
 
     pub fn prices(&self) -> Prices {
         let [length, copying] = self.excess();
         Prices {
             length: self.accumulated.length + 0.8 * length,
-            stopping: self.accumulated.stopping + 6.0 * length,
-            copying: (self.accumulated.copying + 3.0 * copying).max(0.0),
+            stopping: (self.accumulated.stopping + 6.0 * length).min(MAX_STOPPING),
+            copying: (self.accumulated.copying + 5.0 * copying).max(0.0),
         }
     }
 
