@@ -29,9 +29,13 @@ PORT = free_port()
 URL = f"http://127.0.0.1:{PORT}"
 
 
+def memory_mb(pid: int, field: str) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+
+
 @contextmanager
 def serving(command: list[str]) -> Iterator[Result]:
-    """Yields a result to add to, with the time to ready. Peak memory is added at the end."""
+    """Yields a result to add to, with the time to ready. At the end, peak memory replaces its pid."""
     started = time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=log)
@@ -45,10 +49,9 @@ def serving(command: list[str]) -> Iterator[Result]:
                         log.seek(0)
                         raise RuntimeError(f"the server did not start:\n{log.read()}") from None
                     time.sleep(0.01)
-            result: Result = {"ready_seconds": time.monotonic() - started}
+            result: Result = {"ready_seconds": time.monotonic() - started, "pid": process.pid}
             yield result
-            peak = Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
-            result["peak_mb"] = int(peak) * 1024 / 1e6
+            result["peak_mb"] = memory_mb(result.pop("pid"), "VmHWM")
         finally:
             process.kill()
             process.wait()
@@ -62,7 +65,7 @@ def load(game: Path, *flags: object) -> Result:
 
 
 def post(body: Result) -> Any:
-    path = "chat/completions" if "messages" in body else "completions"
+    path = "score" if "response" in body else "chat/completions" if "messages" in body else "completions"
     data, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
     return urllib.request.urlopen(urllib.request.Request(f"{URL}/v1/{path}", data, headers))
 

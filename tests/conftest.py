@@ -1,11 +1,11 @@
 import pytest
-from harness import MODELS, Server, import_lens
+from harness import MODELS, Server, full_profile
 
 
 def tiny_server(name):
     @pytest.fixture(scope="session")
     def fixture(tmp_path_factory):
-        profile = import_lens(MODELS / name, tmp_path_factory.mktemp(name))
+        profile = full_profile(MODELS / name, tmp_path_factory.mktemp(name))
         flags = ["--profile", profile, "--weights", "f32", "--served-model-name", "org/tiny"]
         with Server("--model", MODELS / name, *flags) as server:
             yield server

@@ -1,9 +1,11 @@
 """Runs the real binary, and talks to it as clients do."""
 
+import collections
 import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -11,6 +13,8 @@ from pathlib import Path
 
 import httpx
 import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -66,6 +70,15 @@ def import_lens(model, folder, lens=LENS):
     return folder / "profile.json"
 
 
+def full_profile(model, folder):
+    """The imported lens, with source heads, and itself as the detector for responses."""
+    path = import_lens(model, folder)
+    detector = json.loads(path.read_text())["detector"]
+    response = {"detector": detector | {"answer": detector}, "flag_below": 0.5, "coverage": None}
+    edit_json(path, source_heads=[0, 2, 5], response_detector=response)
+    return path
+
+
 def copy_model(name, folder, **config):
     model = shutil.copytree(MODELS / name, folder / name)
     edit_json(model / "config.json", **config)
@@ -79,13 +92,13 @@ def edit_json(path, **changes):
 
 
 class Server:
-    def __init__(self, *args, env=None):
+    def __init__(self, *args, env=None, port=0):
         self.log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         with open(self.log.name, "w") as log:
             self.process = subprocess.Popen(
-                [BINARY, "serve", "--port", "0", *map(str, args)], stderr=log, env=environment(env)
+                [BINARY, "serve", "--port", str(port), *map(str, args)], stderr=log, env=environment(env)
             )
-        while not (found := re.search(r"listening on (\S+)\n", Path(self.log.name).read_text())):
+        while not (found := re.search(r'listening on ([^\s"]+)["\n]', Path(self.log.name).read_text())):
             assert self.process.poll() is None, self.log.read()
             time.sleep(0.01)
         self.url = found[1]
@@ -102,6 +115,8 @@ class Server:
 
     @staticmethod
     def path(body):
+        if "response" in body:
+            return "/v1/score"
         return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
     def post(self, **body):
@@ -111,6 +126,14 @@ class Server:
         response = self.post(**body)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def metrics(self):
+        """Each sample's value, summed over its labels."""
+        totals = collections.Counter()
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for sample in family.samples:
+                totals[sample.name] += sample.value
+        return totals
 
     def frames(self, **body):
         response = self.post(**body, stream=True)
@@ -131,9 +154,54 @@ class Server:
         return choice | {"text": text_of(choice), "usage": reply["usage"], "game": reply.get("game")}
 
 
+def eventually(condition):
+    for _ in range(6000):
+        if found := condition():
+            return found
+        time.sleep(0.01)
+    raise AssertionError("it never came true")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def tool(name):
+    """A program that `.ci/run` installs. Elsewhere, a test that needs one is skipped without it."""
+    path = shutil.which(name)
+    if not path and not os.environ.get("TEST_ALL"):
+        pytest.skip(f"{name} is not installed")
+    assert path, f"{name} is not installed"
+    return path
+
+
+def node(script, *args, **options):
+    """Runs a script of this folder, and returns what it printed."""
+    # This is there once `npm ci` has run.
+    tool(ROOT / "node_modules/.bin/tsc")
+    return subprocess.check_output([tool("node"), ROOT / "tests" / script, *args], text=True, **options)
+
+
 def text_of(choice):
     return choice["text"] if "text" in choice else (choice.get("message") or choice["delta"])["content"]
 
 
 def user(content):
     return [{"role": "user", "content": content}]
+
+
+def evenly(folder, template=None, *flags):
+    """The chain model, which here attends to every key alike: a sentence's weight is its tokens."""
+    model = copy_model("chain", folder, max_position_embeddings=200_000)
+    # By hand, since numpy has no bf16.
+    data = bytearray((model / "model.safetensors").read_bytes())
+    base = 8 + int.from_bytes(data[:8], "little")
+    for name, tensor in json.loads(data[8:base]).items():
+        if "q_proj" in name:
+            start, end = tensor["data_offsets"]
+            data[base + start : base + end] = bytes(end - start)
+    (model / "model.safetensors").write_bytes(data)
+    if template:
+        (model / "chat_template.jinja").write_text(template)
+    return Server("--model", model, "--profile", full_profile(model, folder), *flags)

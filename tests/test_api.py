@@ -285,7 +285,7 @@ BAD_FIELDS = {
     "game.chunk_size": [0, 257],
     "game.max_attempts": [0, 17],
     "game.cue": ["not the end"],
-    "game.sources": [True],
+    "game.sources": ["yes"],
     "game.documents": [[{"start": 0, "end": 1}]],
 }
 BAD_BODIES = [

@@ -192,6 +192,23 @@ def test_written_responses_add_a_detector_to_a_profile(tmp_path, labelled):
     profile = json.loads(out.read_text())
     assert profile["results"]["response chunk AUROC"] > 0.95
     assert profile["detector"] == json.loads(base.read_text())["detector"]
+    with Server(*MODEL, "--profile", out) as server:
+        for prompt in {"prompt": text(rng, 8)}, {"messages": user(text(rng, 8))}:
+            reply = server.ask(**prompt, response="é" * 8 + "77777777" + "nonsense", game={"sources": True})
+            assert [chunk["text"] for chunk in reply["game"]["chunks"] if chunk["flagged"]] == ["77777777"]
+
+
+def test_rows_to_answer_add_source_heads_to_a_profile_and_nothing_else(tmp_path):
+    base, out = import_lens(MODELS / "qwen2", tmp_path), tmp_path / "out.json"
+    with JudgeServer() as judge:
+        succeeds(*command(documents(tmp_path, 30), out, judge, "--profile", base))
+        assert not judge.asked
+    before, after = json.loads(base.read_text()), json.loads(out.read_text())
+    assert {key for key in after if after[key] != before[key]} - {"results", "model"} == {
+        "origin",
+        "data",
+        "source_heads",
+    }
 
 
 @pytest.mark.parametrize(

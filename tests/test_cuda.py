@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not EMULATOR, reason="scripts/test-cuda runs the
 GENERATE = ["generate", "--model", MODELS / "chain", "--mode", "off", "--raw", "W"]
 KERNELS = ["select_rows", "add_bias", "copy_blocks", "pick"]
 KERNELS += [f"{name}_bf16" for name in ("embed", "rms_norm", "swiglu", "store")]
-KERNELS += [f"{name}_bf16_64" for name in ("prefill", "split", "merge")]
+KERNELS += [f"{name}_bf16_64" for name in ("prefill", "split", "merge", "probe")]
 
 
 def card(**settings):

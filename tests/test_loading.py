@@ -184,7 +184,8 @@ def hub(tmp_path, monkeypatch):
             return data
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            data = self.do_HEAD()
+            self.wfile.write(data[: len(data) // 2] if (tmp_path / f"cut-{asked[-1]}").exists() else data)
 
         def log_message(self, *_):
             pass
@@ -213,6 +214,14 @@ def test_only_the_shards_in_the_index_are_downloaded_and_only_once(hub, tmp_path
         == expected
     )
     assert asked == []
+
+
+def test_a_download_that_is_cut_off_is_named_and_never_taken_for_whole(hub, tmp_path):
+    env, _ = hub
+    (cut := tmp_path / "cut-model-00002-of-00002.safetensors").touch()
+    assert "model-00002-of-00002.safetensors" in fails(*flags("org/tiny"), env=env)
+    cut.unlink()
+    assert logprobs("org/tiny", env=env) == logprobs(MODELS / "llama3")
 
 
 def test_a_model_that_cannot_be_had_says_why(hub):

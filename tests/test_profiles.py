@@ -44,6 +44,16 @@ def test_stored_profiles_still_open_and_fit_their_model(path):
         )
 
 
+def test_source_heads_come_with_format_3_and_are_checked(tmp_path):
+    stored = [FIXTURES / f"profile-format-{format}.json" for format in (2, 3)]
+    assert "game calibrate --profile" in fails(*generate(MODELS / "llama2", stored[0]), "--sources")
+    reply = json.loads(succeeds(*generate(MODELS / "llama2", stored[1]), "--sources", "--json"))
+    assert [(source["start"], source["end"]) for source in reply["game"]["chunks"][0]["sources"]] == [(0, 2)]
+    for heads in [8], [2, 1], [1, 1]:
+        edit_json(profile := import_lens(MODELS / "llama2", tmp_path), source_heads=heads)
+        assert "source_heads must ascend" in fails("profile", "show", profile)
+
+
 def test_with_no_profile_nothing_is_served_as_guarded():
     error = fails("serve", "--model", MODELS / "chain", "--port", 0)
     assert "game calibrate" in error and "--mode off" in error

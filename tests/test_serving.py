@@ -19,7 +19,9 @@ ENDLESS = {"prompt": "0", "max_tokens": 100_000, "n": 128}
 @contextmanager
 def long_server(folder, *flags):
     model = copy_model("chain", folder, max_position_embeddings=200_000)
-    with Server("--model", model, "--profile", import_lens(model, folder), *flags) as server:
+    with Server(
+        "--model", model, "--profile", import_lens(model, folder), "--max-work", 10**9, *flags
+    ) as server:
         yield server
 
 

@@ -1,6 +1,7 @@
 //! `game calibrate`, from rows to a written profile.
 
 mod responses;
+mod sources;
 mod validate;
 
 use std::collections::BTreeMap;
@@ -99,16 +100,13 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
     let Calibration { setup, out, .. } = options;
     let (rows, data) = read(options)?;
     let count = rows.len();
-    let (written, mut own): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| row.written.is_some());
+    let (mut written, mut own): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| row.written.is_some());
     let extends = setup.engine.profile.is_some();
-    ensure!(
-        !extends || own.is_empty(),
-        "with --profile, calibration only adds a detector for responses, but {} has no response",
-        own.first().map_or("", |row| &row.place)
-    );
     if own.is_empty() && !extends {
         own = written.iter().map(|row| Row { written: None, ..row.clone() }).collect();
     }
+    // Responses to one document share their prompt, so together they read it once.
+    written.sort_by_cached_key(|row| digest(&format!("{} {}", options.seed, row.document)));
     let (own, written) = (Parts::split(own, "to answer")?, Parts::split(written, "with a response")?);
 
     let paper = setup.preset == Some(Preset::Paper);
@@ -124,15 +122,20 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
         let instruction = paper.then(|| paper_instruction(row));
         responses::check(engine, &cases.fixed(row, instruction.as_deref())?, row)?;
     }
-    let needs_judge = own.0.iter().flatten().any(|row| row.answers.is_empty())
+    // A profile that has source heads keeps them, unless there are rows to answer.
+    let has_heads = engine.profile().is_some_and(|base| !base.source_heads.is_empty());
+    let probed = if own.len() > 0 || has_heads { &own.0[0] } else { &written.0[0] };
+    let needs_judge = own.0.iter().flatten().any(|row| row.answers.is_empty() && !extends)
         || written.0.iter().flatten().flat_map(|row| &row.written).any(|written| written.spans.is_none());
     let features = options.features.unwrap_or(if paper { Features::Lookback } else { Features::Hidden });
     let hashes: Vec<_> = data.iter().map(|file| &file.sha256).collect();
+    let base = engine.profile().filter(|_| extends);
     let key = format!(
-        "calibrate {} {hashes:?} {features} {} {}",
+        "calibrate {} {hashes:?} {features} {} {}{}",
         setup.fingerprint(engine),
         options.max_rows,
-        options.seed
+        options.seed,
+        base.map(|base| digest(&base.to_json())).unwrap_or_default()
     );
     let mut run = Run {
         options,
@@ -142,15 +145,20 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
         features,
         judge: needs_judge.then(|| Judge::load(setup, Scope::Quick)).transpose()?,
         journal: Journal::open(&setup.work, &key)?,
-        progress: Progress::new(own.len() + written.len()),
+        progress: Progress::new(
+            if extends { 0 } else { own.len() } + written.len() + probed.len().min(sources::MAX_ROWS),
+        ),
         results: BTreeMap::new(),
         dropped: 0,
     };
 
-    let mut profile = match engine.profile().filter(|_| extends) {
+    let mut profile = match base {
         Some(base) => Profile { format: Profile::FORMAT, model: run.model.clone(), ..base.clone() },
         None => run.own_answers(&own)?,
     };
+    if !probed.is_empty() {
+        profile.source_heads = run.source_heads(&profile, probed)?;
+    }
     if written.len() > 0 {
         profile.response_detector = Some(run.responses(&written)?);
     }
@@ -283,14 +291,18 @@ impl Run<'_> {
         }
 
         let dropped = format!("{} verdicts could not be read", self.dropped);
-        let plain = plain.fit("plain attention", &model, features);
-        let Fitted { detector, lookback, ablations } =
-            if self.dropped > 0 { plain.context(dropped)? } else { plain? };
+        let fit = |features| plain.fit("plain attention", &model, features);
+        let Fitted { detector, ablations } =
+            if self.dropped > 0 { fit(features).context(dropped)? } else { fit(features)? };
+        let lookback = (features > Features::Lookback).then(|| fit(Features::Lookback)).transpose()?;
         self.record_ablations("plain", ablations);
-        let mut profile = Profile { lookback_detector: lookback, ..Profile::new(model.clone(), detector) };
+        let mut profile = Profile {
+            lookback_detector: lookback.map(|fitted| fitted.detector),
+            ..Profile::new(model.clone(), detector)
+        };
         let mut temperature = [0.0; 2];
         if let Some(learner) = learner {
-            let Fitted { detector, ablations, .. } = edited.fit("edited attention", &model, features)?;
+            let Fitted { detector, ablations } = edited.fit("edited attention", &model, features)?;
             self.record_ablations("edited", ablations);
             steer(&mut profile, &learner.edit()?, detector);
             temperature[1] = Teacher::MAX_TEMPERATURE;

@@ -8,6 +8,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::dataset::Row;
+use crate::journal::digest;
 use crate::overlap::{Source, contains_answer};
 use crate::wording::{self, Form, Wording};
 
@@ -52,11 +53,13 @@ pub fn about_document(document: &str, question: Option<&str>) -> anyhow::Result<
     ))
 }
 
+/// What comes before the document in such a prompt.
+pub const DOCUMENT_LABEL: &str = "\n\nDocument: ";
 const ANSWER: &str = "Answer the question based on the information in the document.";
 
 fn instruct(instruction: &str, document: &str, question: Option<&str>) -> String {
     let question = question.map(|question| format!("\n\nQuestion: {question}")).unwrap_or_default();
-    format!("{instruction}\n\nDocument: {document}{question}")
+    format!("{instruction}{DOCUMENT_LABEL}{document}{question}")
 }
 
 /// The prompts of the paper's Table 6. A reference of one sentence marks a row as XSum's.
@@ -110,6 +113,21 @@ impl<'a> Cases<'a> {
             }
         };
         self.case(row, request, document.clone())
+    }
+
+    /// The row as it is or, for half of the documents, with its text prompt as a user's message, since
+    /// a response may be scored after either.
+    pub fn for_response(&self, row: &Row) -> anyhow::Result<Case> {
+        if let Some(Prompt::Text(text)) = &row.prompt
+            && digest(text).as_str() < "8"
+        {
+            let request = Request::new(Prompt::chat(vec![Message::new("user", text)]));
+            let response = row.written.as_ref().map(|written| Response::Text(written.text.clone()));
+            if self.engine.prompt_tokens(&Request { response, ..request.clone() }).is_ok() {
+                return self.case(row, request, row.document.clone()).or_else(|_| self.fixed(row, None));
+            }
+        }
+        self.fixed(row, None)
     }
 
     /// The row in a random wording and form. A question's passages are shuffled, and may be

@@ -80,10 +80,8 @@ impl Pool {
         .fit()
     }
 
-    fn fit(self, model: &ModelId, features: Features) -> anyhow::Result<(Detector, Ablation)> {
-        let [mut examples, held_out] = self.0.map(|reservoir| reservoir.items);
-        let fitted = examples.len();
-        examples.extend(held_out);
+    fn fit(&self, model: &ModelId, features: Features) -> anyhow::Result<(Detector, Ablation)> {
+        let (examples, fitted) = ([&self.0[0].items[..], &self.0[1].items].concat(), self.0[0].items.len());
         let (means, scales) = standardize(&examples, model, features);
         let fit = |examples, features, penalty| {
             Regression { examples, means: &means, scales: &scales[..model.feature_len(features)], penalty }
@@ -139,31 +137,28 @@ impl Samples {
         sample.answer.into_iter().for_each(|answer| self.answers.0[usize::from(held_out)].push(answer));
     }
 
-    pub fn fit(self, name: &str, model: &ModelId, features: Features) -> anyhow::Result<Fitted> {
-        tracing::info!("fitting the detector for {name}");
+    pub fn fit(&self, name: &str, model: &ModelId, features: Features) -> anyhow::Result<Fitted> {
+        tracing::info!("fitting the detector for {name}, on features up to {features}");
         self.chunks
             .check()
             .and(self.answers.check())
             .with_context(|| format!("cannot fit the detector for {name}"))?;
-        let both = |chunk, answer| Detector { answer: Some(Box::new(answer)), ..chunk };
-        let lookback = both(self.chunks.fit_lookback(model)?, self.answers.fit_lookback(model)?);
         if features == Features::Lookback {
-            return Ok(Fitted { detector: lookback, lookback: None, ablations: Default::default() });
+            let detector = both(self.chunks.fit_lookback(model)?, self.answers.fit_lookback(model)?);
+            return Ok(Fitted { detector, ablations: Default::default() });
         }
         let ((chunk, by_chunk), (answer, by_answer)) =
             (self.chunks.fit(model, features)?, self.answers.fit(model, features)?);
-        Ok(Fitted {
-            detector: both(chunk, answer),
-            lookback: Some(lookback),
-            ablations: [by_chunk, by_answer],
-        })
+        Ok(Fitted { detector: both(chunk, answer), ablations: [by_chunk, by_answer] })
     }
+}
+
+fn both(chunk: Detector, answer: Detector) -> Detector {
+    Detector { answer: Some(Box::new(answer)), ..chunk }
 }
 
 pub struct Fitted {
     pub detector: Detector,
-    /// The paper's, unless `detector` is.
-    pub lookback: Option<Detector>,
     /// For chunks, and for answers.
     pub ablations: [Ablation; 2],
 }

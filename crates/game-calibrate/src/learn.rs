@@ -14,8 +14,12 @@ use self::restraint::Restraint;
 use crate::case::{Case, Truth};
 
 const RATE: f64 = 0.045;
-/// The last share of the steps, over which the rate falls to 0. Until then every prompt counts alike.
-const COOLING: f64 = 0.4;
+/// The last share of the steps, over which the rate falls to 0.
+const COOLING: f64 = 0.6;
+/// The weight of a gold answer's tokens, before the cooling and during it. Whole answers differ mostly in
+/// wording, so the gradient that compares them is mostly noise. That of these few tokens points the same
+/// way, with five times the signal. Once it has been followed, so much of it would drown out the restraints.
+const GOLD: [f32; 2] = [4.0, 1.5];
 /// `[decay, flat, sink, sharpen]` per unit of parameter. `decay` adds nothing to `sink`, and `sharpen` is potent.
 const COLUMNS: [f32; 4] = [0.0, 1.0, 1.0, 0.3];
 /// A prompt's gradient is cut to this many times the usual size, since a few are vast.
@@ -77,6 +81,15 @@ impl Learner {
             .collect())
     }
 
+    /// 1 until the cooling starts, and then falling to 0.
+    fn heat(&self) -> f64 {
+        ((1.0 - self.done as f64 / self.steps as f64) / COOLING).min(1.0)
+    }
+
+    fn gold_weight(&self) -> f32 {
+        GOLD[usize::from(self.heat() < 1.0)]
+    }
+
     pub fn step(&mut self, lesson: &Lesson) -> anyhow::Result<()> {
         let mut sum = vec![0.0; self.parameters.elem_count()];
         for gradient in &lesson.gradients {
@@ -95,9 +108,7 @@ impl Learner {
         }
         // Adam's first steps are full-sized, whatever the evidence.
         let warm = ((self.done + 1) as f64 / 5.0).min(1.0);
-        self.optimizer.set_learning_rate(
-            RATE * warm * ((1.0 - self.done as f64 / self.steps as f64) / COOLING).min(1.0),
-        );
+        self.optimizer.set_learning_rate(RATE * warm * self.heat());
         // A loss whose gradient is `sum`.
         let sum = Tensor::from_vec(sum, self.parameters.shape(), &Device::Cpu)?;
         self.optimizer.backward_step(&(self.parameters.as_tensor() * sum)?.sum_all()?)?;

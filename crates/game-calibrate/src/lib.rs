@@ -16,13 +16,14 @@ mod learn;
 mod overlap;
 mod progress;
 mod regression;
+mod source_heads;
 mod statistics;
 mod wording;
 
 use std::path::PathBuf;
 
 pub use calibrate::{Calibration, calibrate};
-pub use case::about_document;
+pub use case::{DOCUMENT_LABEL, about_document};
 pub use eval::{Evaluation, Report, Run, Sweep, evaluate};
 pub use game_core::Features;
 pub use judge::{DEFAULT_JUDGE, JudgeOptions};

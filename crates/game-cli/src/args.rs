@@ -108,6 +108,7 @@ impl EngineArgs {
             max_running,
             max_queue,
             draft,
+            ..Options::default()
         }
     }
 }

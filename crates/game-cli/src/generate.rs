@@ -1,14 +1,15 @@
 use std::io::{self, IsTerminal, Write};
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
-use console::Style;
-use game_engine::{Chunk, Engine, Event, FinishReason, OnFlag, Prior};
-use game_server::{Api, Endpoint, Reply};
+use game_engine::{Engine, Mode, OnFlag, Prior};
+use game_server::{Api, Endpoint};
 use serde_json::{Map, Value, json};
 
 use crate::args::{EngineArgs, one_of};
 use crate::dataset::{self, Row};
+use crate::terminal;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -69,6 +70,9 @@ struct RequestArgs {
     /// Whether a flagged chunk ends the answer
     #[arg(long, value_parser = one_of::<OnFlag>(), ignore_case = true)]
     on_flag: Option<OnFlag>,
+    /// Show the sentences that each chunk drew on [default: on a terminal, if the profile can]
+    #[arg(long)]
+    sources: bool,
     /// Any other request fields, such as '{"top_p": 0.9, "game": {"trace": true}}'
     #[arg(long, value_name = "JSON", value_parser = dataset::json_object, default_value = "{}", hide_default_value = true)]
     body: Map<String, Value>,
@@ -79,6 +83,7 @@ impl RequestArgs {
         let game = json!({
             "prior": self.prior, "eta": self.eta, "lambda": self.lambda, "epsilon": self.epsilon, "chunk_size": self.chunk_size,
             "max_attempts": self.max_attempts, "flag_below": self.flag_below, "on_flag": self.on_flag,
+            "sources": self.sources.then_some(true),
         });
         let flags = [
             ("max_tokens", json!(self.max_tokens)),
@@ -95,17 +100,31 @@ impl RequestArgs {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
+    let single = args.input.is_none().then(|| Single::read(&args)).transpose()?;
     let rows = match &args.input {
         Some(path) => dataset::read(path)?,
-        None => vec![single_row(&args)?],
+        None => Vec::from_iter(single.as_ref().map(|single| single.row(args.raw))),
     };
-    let defaults = args.request.fields();
+    let mut defaults = args.request.fields();
     let as_json = args.json || args.input.is_some();
     if !as_json && defaults.get("n").is_some_and(|n| n != 1) {
         bail!("several choices need --json");
     }
     let name = args.engine.model.model.clone();
-    let api = Api::new(Engine::start(args.engine.options(rows.len()))?, &name);
+    let engine = Engine::start(args.engine.options(rows.len()))?;
+    if let Some(game) = defaults["game"].as_object_mut() {
+        let guarded = game.get("mode").map_or(engine.defaults().mode != Mode::Off, |mode| mode != "off");
+        let has_heads = engine.profile().is_some_and(|profile| !profile.source_heads.is_empty());
+        if game["sources"].is_null() && guarded && has_heads && !as_json && io::stdout().is_terminal() {
+            game["sources"] = true.into();
+        }
+        if let Some(Range { start, end }) = single.as_ref().and_then(|single| single.document.clone())
+            && game["sources"] == true
+        {
+            game.entry("documents").or_insert(json!([{"message": 0, "start": start, "end": end}]));
+        }
+    }
+    let api = Api::new(engine, &name);
 
     // Every row is checked before any is printed, so a bad one leaves no partial output.
     let mut replies = Vec::new();
@@ -118,84 +137,47 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             if as_json {
                 writeln!(io::stdout(), "{}", reply.collect().await.context(place)?)?;
             } else {
-                show(reply).await?;
+                terminal::show(reply, single.as_ref().map_or("", |single| &single.text)).await?;
             }
         }
         Ok(())
     })
 }
 
-fn single_row(args: &Args) -> anyhow::Result<Row> {
-    let read = |path: &std::path::Path| {
-        game_calibrate::jsonl::open(path)
-            .and_then(io::read_to_string)
-            .with_context(|| path.display().to_string())
-    };
-    let text = match (&args.document, &args.prompt) {
-        (Some(path), question) => {
-            game_calibrate::about_document(read(path)?.replace("\r\n", "\n").trim(), question.as_deref())?
-        }
-        (None, Some(prompt)) => prompt.clone(),
-        (None, None) if io::stdin().is_terminal() => bail!("give a prompt, --document or --input"),
-        (None, None) => read("-".as_ref())?,
-    };
-    let (endpoint, body) = if args.raw {
-        (Endpoint::Completions, Map::from_iter([("prompt".into(), text.into())]))
-    } else {
-        (Endpoint::Chat, dataset::chat_body(&text))
-    };
-    Ok(Row { place: "the request".into(), endpoint, body })
+/// The prompt, where there is one and not a batch.
+struct Single {
+    text: String,
+    /// The code points of `--document` in it.
+    document: Option<Range<usize>>,
 }
 
-/// Flagged text is underlined too, so that the cue does not rest on colour.
-fn style(chunk: &Chunk) -> Style {
-    match chunk {
-        Chunk { flagged: true, .. } => Style::new().red().underlined(),
-        Chunk { score: ..0.8, .. } => Style::new().yellow(),
-        _ => Style::new().green(),
-    }
-}
-
-/// Prints text as it is accepted, and then a summary to standard error.
-async fn show(mut reply: Reply) -> anyhow::Result<()> {
-    let mut out = io::stdout();
-    let (mut chunks, mut finish) = (Vec::new(), None);
-    while let Some(event) = reply.next_event().await.transpose()? {
-        let (mut text, chunk) = match event {
-            Event::Echo(echo) => (echo.text, None),
-            Event::Delta(delta) => {
-                finish = delta.finish;
-                (delta.text, delta.chunk)
-            }
+impl Single {
+    fn read(args: &Args) -> anyhow::Result<Self> {
+        let read = |path: &std::path::Path| {
+            game_calibrate::jsonl::open(path)
+                .and_then(io::read_to_string)
+                .with_context(|| path.display().to_string())
         };
-        // A document could make the model write escape sequences.
-        if out.is_terminal() {
-            text = text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{FFFD}");
-        }
-        write!(out, "{}", chunk.as_ref().map_or_else(Style::new, style).apply_to(text))?;
-        out.flush()?;
-        chunks.extend(chunk);
+        Ok(match (&args.document, &args.prompt) {
+            (Some(path), question) => {
+                let document = read(path)?.replace("\r\n", "\n");
+                let (document, label) = (document.trim(), game_calibrate::DOCUMENT_LABEL);
+                let text = game_calibrate::about_document(document, question.as_deref())?;
+                let start = text.find(label).map(|at| text[..at + label.len()].chars().count());
+                Self { document: start.map(|start| start..start + document.chars().count()), text }
+            }
+            (None, Some(prompt)) => Self { text: prompt.clone(), document: None },
+            (None, None) if io::stdin().is_terminal() => bail!("give a prompt, --document or --input"),
+            (None, None) => Self { text: read("-".as_ref())?, document: None },
+        })
     }
-    writeln!(out)?;
 
-    if let Some(lowest) = chunks.iter().map(|chunk| chunk.score).reduce(f32::min) {
-        let count = |test: fn(&Chunk) -> bool| chunks.iter().filter(|chunk| test(chunk)).count();
-        eprintln!(
-            "chunks: {}, retried: {}, flagged: {}, lowest score: {lowest:.2}{}",
-            chunks.len(),
-            count(|chunk| chunk.attempts > 1),
-            count(|chunk| chunk.flagged),
-            finish
-                .and_then(|finish| finish.score)
-                .map(|score| format!(", whole answer: {score:.2}"))
-                .unwrap_or_default()
-        );
+    fn row(&self, raw: bool) -> Row {
+        let (endpoint, body) = if raw {
+            (Endpoint::Completions, Map::from_iter([("prompt".into(), self.text.clone().into())]))
+        } else {
+            (Endpoint::Chat, dataset::chat_body(&self.text))
+        };
+        Row { place: "the request".into(), endpoint, body }
     }
-    reply.warnings(0).iter().for_each(|warning| eprintln!("Warning: {warning}."));
-    match finish.map(|finish| finish.reason) {
-        Some(FinishReason::Length) => eprintln!("The answer reached --max-tokens."),
-        Some(FinishReason::ContentFilter) => eprintln!("The answer stopped before a flagged chunk."),
-        _ => {}
-    }
-    Ok(())
 }

@@ -5,14 +5,14 @@ mod bench;
 mod calibrate;
 mod dataset;
 mod generate;
+mod log;
 mod profile;
 mod serve;
+mod terminal;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
-use tracing_subscriber::EnvFilter;
 
 /// An inference server that keeps a model's answers true to the documents in its prompt.
 #[derive(Parser)]
@@ -35,14 +35,13 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,game=info".into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        .init();
-
+    let log = match &command {
+        Command::Serve(args) => Some(log::for_server(args.log_format)),
+        _ => {
+            log::for_command();
+            None
+        }
+    };
     let result = match command {
         Command::Serve(args) => serve::run(*args),
         Command::Generate(args) => generate::run(*args),
@@ -51,6 +50,7 @@ fn main() -> ExitCode {
         Command::Eval(args) => calibrate::eval(*args),
         Command::Bench(args) => bench::run(args),
     };
+    drop(log);
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen all that it wants.
     if error

@@ -54,6 +54,7 @@ pub fn show(profile: &Profile) -> anyhow::Result<()> {
         response_detector,
         coverage,
         data,
+        source_heads,
         ..
     } = profile;
     let line = |name: &str, value: &dyn ToString| {
@@ -76,6 +77,7 @@ pub fn show(profile: &Profile) -> anyhow::Result<()> {
     line("detectors", &format!("1 for plain attention, {edited} for edits, {responses} for responses"))?;
     line("features", &profile.features())?;
     line("learned edit", &if learned_edit.is_some() { "yes" } else { "no" })?;
+    line("source heads", &source_heads.len())?;
     for (name, value) in defaults.to_json() {
         line(&name, &value.to_string().trim_matches('"'))?;
     }

@@ -112,11 +112,8 @@ impl Guard {
 
     /// The most attempts that a chunk can take.
     pub fn max_attempts(&self) -> usize {
-        match self.settings.mode {
-            Mode::Off | Mode::Detect => 1,
-            Mode::Edit if self.greedy => self.settings.max_attempts.min(GREEDY_ATTEMPTS),
-            Mode::Edit | Mode::Steer | Mode::Resample => self.settings.max_attempts,
-        }
+        let attempts = self.settings.attempts();
+        if self.settings.mode == Mode::Edit && self.greedy { attempts.min(GREEDY_ATTEMPTS) } else { attempts }
     }
 
     /// The score under which an attempt is followed by another. No score reaches infinity.

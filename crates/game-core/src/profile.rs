@@ -6,7 +6,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Coverage, DataFile, Detector, Edit, EditKey, Features, HeadEdit, Mode, Prior, SettingError, Settings,
+    Coverage, DataFile, Detector, Edit, EditKey, Features, HeadEdit, Mode, OnFlag, Prior, SettingError,
+    Settings,
 };
 
 /// Scores are a few tens at most, so a larger edit is a mistake in the file.
@@ -42,6 +43,10 @@ pub struct Profile {
     pub coverage: Option<Coverage>,
     #[serde(default)]
     pub data: Vec<DataFile>,
+    // Format 2 lacks the rest.
+    /// The heads whose attention names a chunk's sources: layer-major indices, ascending.
+    #[serde(default)]
+    pub source_heads: Vec<usize>,
 }
 
 /// For responses that were written elsewhere, which a detector for the model's own text misreads.
@@ -130,7 +135,7 @@ pub(crate) fn from_json<T: DeserializeOwned>(json: &serde_json::Value) -> Result
 }
 
 impl Profile {
-    pub const FORMAT: u32 = 2;
+    pub const FORMAT: u32 = 3;
 
     /// A profile with one detector, and the paper's settings.
     pub fn new(model: ModelId, detector: Detector) -> Self {
@@ -149,6 +154,7 @@ impl Profile {
             response_detector: None,
             coverage: None,
             data: Vec::new(),
+            source_heads: Vec::new(),
         }
     }
 
@@ -196,6 +202,12 @@ impl Profile {
                 SettingError::check("edit", value, -MAX_EDIT..=MAX_EDIT)?;
             }
         }
+        if !self.source_heads.iter().chain([&self.model.all_heads()]).is_sorted_by(|a, b| a < b) {
+            return Err(SettingError::new(
+                "source_heads",
+                format!("must ascend, among the heads of {shape}"),
+            ));
+        }
         SettingError::check("retry_temperature", self.retry_temperature, 0.01..=2.0)?;
         let response_flag = self.response_detector.as_ref().map_or(0.0, |response| response.flag_below);
         SettingError::check("response_detector.flag_below", response_flag, 0.0..=1.0)?;
@@ -237,8 +249,19 @@ impl Profile {
     /// The profile under which to read a response that was written elsewhere.
     pub fn for_responses(&self) -> Option<Self> {
         let ResponseDetector { detector, flag_below, coverage } = self.response_detector.clone()?;
-        let defaults = Settings { mode: Mode::Detect, prior: Prior::Decay, flag_below, ..self.defaults };
-        Some(Self { defaults, coverage, ..Self::new(self.model.clone(), detector) })
+        let defaults = Settings {
+            mode: Mode::Detect,
+            prior: Prior::Decay,
+            flag_below,
+            on_flag: OnFlag::Report,
+            ..self.defaults
+        };
+        Some(Self {
+            defaults,
+            coverage,
+            source_heads: self.source_heads.clone(),
+            ..Self::new(self.model.clone(), detector)
+        })
     }
 
     /// Checks that the profile holds what these settings need.

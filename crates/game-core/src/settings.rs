@@ -204,6 +204,11 @@ impl Settings {
         SettingError::check("max_attempts", self.max_attempts, 1..=16)
     }
 
+    /// The most attempts that a chunk may take.
+    pub fn attempts(&self) -> usize {
+        if matches!(self.mode, Mode::Off | Mode::Detect) { 1 } else { self.max_attempts }
+    }
+
     pub fn edit_key(&self, eta: f32) -> EditKey {
         EditKey { prior: self.prior, direction: self.direction, eta, epsilon: self.epsilon }
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use game_kernels::{BLOCK_SIZE, BlockId};
 
-use crate::prefix::PrefixIndex;
+use crate::prefix::{PrefixIndex, Root};
 
 pub struct Blocks {
     capacity: usize,
@@ -44,6 +44,15 @@ impl Blocks {
         }
     }
 
+    /// Forgets every holder, and all that is cached. No table from before may be used again.
+    pub fn reset(&mut self) {
+        *self = Self::new(self.capacity, self.max_idle);
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
     pub fn in_use(&self) -> usize {
         self.holders.len() - self.free.len() - self.idle.len()
     }
@@ -58,14 +67,14 @@ impl Blocks {
     }
 
     /// A table with the longest cached start of `tokens`, and that start's length.
-    pub fn find_prefix(&mut self, tokens: &[u32], long_rope: bool) -> (Table, usize) {
-        let (blocks, len) = self.index.find(tokens, long_rope);
+    pub fn find_prefix(&mut self, tokens: &[u32], root: Root) -> (Table, usize) {
+        let (blocks, len) = self.index.find(tokens, root);
         (self.hold(blocks), len)
     }
 
     /// Offers the table's first rows, which are those of `tokens` and unedited, to later sequences.
-    pub fn publish(&mut self, tokens: &[u32], long_rope: bool, table: &Table) {
-        self.index.insert(tokens, long_rope, &table.0);
+    pub fn publish(&mut self, tokens: &[u32], root: Root, table: &Table) {
+        self.index.insert(tokens, root, &table.0);
     }
 
     /// Keeps only the blocks that hold the first `rows`.

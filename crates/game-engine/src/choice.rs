@@ -10,11 +10,13 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::Request;
 use crate::job::Job;
+use crate::sources::Sources;
 use crate::text::{Detokenizer, Encoded};
 
 pub struct Choice {
     pub job: Arc<Job>,
     pub prompt: Arc<Encoded>,
+    pub sources: Option<Arc<Sources>>,
     pub index: usize,
     pub max_tokens: usize,
 }
@@ -29,7 +31,17 @@ impl Choice {
         let vocabulary = self.job.frontend.vocabulary();
         let starts_text = self.prompt.tokens.iter().all(|&token| vocabulary.output(token, true).is_empty());
         let offset = self.prompt.echo.as_ref().map_or(0, |(text, _)| text.chars().count());
-        Detokenizer::new(vocabulary.strips_first_space && starts_text, offset)
+        Detokenizer::new(vocabulary.strips_first_space && starts_text && self.pieces().is_none(), offset)
+    }
+
+    fn pieces(&self) -> Option<&[String]> {
+        self.job.forced.as_ref()?.pieces.as_deref()
+    }
+
+    /// The text of the answer's token at `index`.
+    pub fn bytes(&self, index: usize, token: u32) -> &[u8] {
+        let decoded = || self.job.frontend.vocabulary().output(token, self.job.request.skip_special_tokens);
+        self.pieces().map_or_else(decoded, |pieces| pieces[index].as_bytes())
     }
 
     /// How to choose the token after `tokens`.
@@ -37,7 +49,7 @@ impl Choice {
         let Request { sampling, min_tokens, stop_token_ids, n, .. } = &self.job.request;
         let output = &tokens[self.prompt.tokens.len()..];
         if let Some(forced) = &self.job.forced {
-            return self.given(forced[output.len()]);
+            return self.given(forced.tokens[output.len()]);
         }
 
         let mut bias = sampling.logit_bias.clone();

@@ -2,14 +2,15 @@
 
 use std::sync::{Arc, Mutex, mpsc};
 
-use game_core::{Features, Mode, ModelId, Profile, ProfileError, SettingError, Settings};
+use game_core::{Features, Mode, ModelId, OnFlag, Profile, ProfileError, SettingError, Settings};
 use game_kernels::BLOCK_SIZE;
 use tokio::sync::{Semaphore, watch};
 
 use crate::choice::Choice;
 use crate::job::{Job, Work};
+use crate::sources::Sources;
 use crate::text::Frontend;
-use crate::{Error, Event, Options, Request, Response, StartError, Stats};
+use crate::{Error, Generation, Options, Request, Response, StartError, Stats};
 
 /// A running model. Clones share it, and it stops when the last of them and its last generation are gone.
 #[derive(Clone)]
@@ -25,6 +26,7 @@ pub(crate) struct Inner {
     pub max_model_len: usize,
     pub short_rope_len: Option<usize>,
     pub blocks: usize,
+    pub max_work: usize,
     pub queue: Arc<Semaphore>,
     pub work_tx: mpsc::Sender<Work>,
     pub stats: Arc<Mutex<Stats>>,
@@ -38,10 +40,21 @@ pub(crate) fn spare_blocks(chunk_size: usize) -> usize {
     chunk_size.div_ceil(BLOCK_SIZE) + 2
 }
 
+/// The heads to probe, if the request wants sources. `profile` is the one that guards it.
+fn source_heads<'a>(request: &Request, profile: Option<&'a Profile>) -> Result<Option<&'a [usize]>, Error> {
+    let problem = match profile {
+        _ if !request.sources => return Ok(None),
+        Some(profile) if !profile.source_heads.is_empty() => return Ok(Some(&profile.source_heads)),
+        Some(_) => "needs a profile with source heads; `game calibrate --profile` adds them to one",
+        None => "cannot be true in mode off, which has no chunks",
+    };
+    Err(Error::invalid("game.sources", problem))
+}
+
 impl Engine {
     /// Loads the model, downloading it if need be. It blocks, so call it outside async code.
     pub fn start(options: Options) -> Result<Self, StartError> {
-        crate::load::start(&options)
+        crate::load::start(&options, |model| model)
     }
 
     /// A handle on the same model, queue and cache, which guards with another profile.
@@ -59,14 +72,26 @@ impl Engine {
         let guard = self.guard(&request)?;
         let place_in_queue = self.0.queue.clone().try_acquire_owned().map_err(|_| Error::Overloaded)?;
 
-        let forced = request.response.take().map(|response| self.response_tokens(&response)).transpose()?;
+        let source_heads = source_heads(&request, guard.as_ref().map(|(profile, _)| &**profile))?;
+        let forced = request
+            .response
+            .take()
+            .map(|response| frontend.encode_response(&response, *limit))
+            .transpose()?;
         if let Some(forced) = &forced {
-            request.max_tokens = Some(forced.len());
+            request.max_tokens = Some(forced.tokens.len());
         }
         let (mut prompts, mut warnings) = (Vec::new(), Vec::new());
+        let (choices, attempts) = (
+            request.prompts.len() * request.n,
+            guard.as_ref().map_or(1, |(_, settings)| settings.attempts()),
+        );
+        // Before any prompt is tokenized. An answer too long for the model is refused as that, below.
+        self.check_work(choices, request.max_tokens.filter(|tokens| tokens <= limit).unwrap_or(0), attempts)?;
         for prompt in std::mem::take(&mut request.prompts) {
             let encoded = frontend.encode(&prompt, &request, *limit)?;
             let max_tokens = self.max_tokens(&request, prompt.param(), encoded.tokens.len())?;
+            self.check_work(choices, max_tokens, attempts)?;
             let chunk_size = guard.as_ref().map_or(1, |(_, settings)| settings.chunk_size).min(max_tokens);
             if (encoded.tokens.len() + max_tokens).div_ceil(BLOCK_SIZE) + spare_blocks(chunk_size)
                 > self.0.blocks
@@ -88,7 +113,9 @@ impl Engine {
             } else {
                 warnings.push(Vec::new());
             }
-            prompts.push((Arc::new(encoded), max_tokens));
+            let sources =
+                source_heads.map(|heads| Sources::new(heads, &encoded.sentences, encoded.context_len));
+            prompts.push((Arc::new(encoded), sources.map(Arc::new), max_tokens));
         }
 
         if !request.ignore_eos {
@@ -102,10 +129,11 @@ impl Engine {
             .seed
             .unwrap_or_else(|| if request.sampling.temperature == 0.0 { 0 } else { rand::random() });
         let (event_tx, event_rx) = tokio::sync::mpsc::unbounded_channel();
-        let (n, choices) = (request.n, prompts.len() * request.n);
-        let prompt_tokens = prompts.iter().map(|(prompt, _)| prompt.tokens.len()).sum();
+        let n = request.n;
+        let prompt_tokens = prompts.iter().map(|(prompt, ..)| prompt.tokens.len()).sum();
         let generation = Generation {
             event_rx,
+            unread: Arc::default(),
             unfinished: choices,
             choices,
             prompt_tokens,
@@ -124,11 +152,12 @@ impl Engine {
             short_rope_len: self.0.short_rope_len,
             frontend: frontend.clone(),
             event_tx,
+            unread: generation.unread.clone(),
             _place_in_queue: place_in_queue,
         });
         let choice = |index| {
-            let (prompt, max_tokens) = &prompts[index / n];
-            Choice { job: job.clone(), prompt: Arc::clone(prompt), index, max_tokens: *max_tokens }
+            let (prompt, sources, max_tokens) = Clone::clone(&prompts[index / n]);
+            Choice { job: job.clone(), prompt, sources, index, max_tokens }
         };
         self.0.work_tx.send(Work::Choices((0..choices).map(choice).collect())).map_err(|_| Error::Stopped)?;
         Ok(generation)
@@ -147,7 +176,7 @@ impl Engine {
     }
 
     pub fn response_tokens(&self, response: &Response) -> Result<Vec<u32>, Error> {
-        self.0.frontend.encode_response(response, self.0.max_model_len)
+        Ok(self.0.frontend.encode_response(response, self.0.max_model_len)?.tokens)
     }
 
     fn guard(&self, request: &Request) -> Result<Option<(Arc<Profile>, Settings)>, Error> {
@@ -162,6 +191,12 @@ impl Engine {
                 return Err(Error::invalid(
                     "game.mode",
                     "must be \"detect\" for a response that is already written",
+                ));
+            }
+            if settings.on_flag == OnFlag::Stop {
+                return Err(Error::invalid(
+                    "game.on_flag",
+                    "cannot be \"stop\" for a response that is already written",
                 ));
             }
             return Ok(Some((Arc::new(profile), settings)));
@@ -186,6 +221,18 @@ impl Engine {
         self.check_length(param, prompt_len, max_tokens)?;
         SettingError::check("min_tokens", request.min_tokens, 0..=max_tokens)?;
         Ok(max_tokens)
+    }
+
+    fn check_work(&self, choices: usize, tokens: usize, attempts: usize) -> Result<(), Error> {
+        let (work, limit) = (choices.saturating_mul(tokens).saturating_mul(attempts), self.0.max_work);
+        if work > limit {
+            let product = format!("{choices} choices × {tokens} tokens × {attempts} attempts is {work}");
+            return Err(Error::invalid(
+                "max_tokens",
+                format!("asks for too much work: {product}, and this server's --max-work is {limit}"),
+            ));
+        }
+        Ok(())
     }
 
     pub(crate) fn check_length(
@@ -247,51 +294,5 @@ impl Engine {
     /// Returns if the model's thread dies.
     pub async fn stopped(&self) {
         let _ = self.0.alive_rx.clone().changed().await;
-    }
-}
-
-/// A request's events. Dropping it cancels the request.
-pub struct Generation {
-    event_rx: tokio::sync::mpsc::UnboundedReceiver<Result<Event, Error>>,
-    unfinished: usize,
-    pub choices: usize,
-    /// Over all prompts, each counted once.
-    pub prompt_tokens: usize,
-    /// Whether its deltas carry scored chunks.
-    pub guarded: bool,
-    /// For each prompt, the ways in which the request lies outside what the profile was calibrated on.
-    pub warnings: Vec<Vec<String>>,
-}
-
-impl Generation {
-    /// `None` once every choice has finished, or after an error.
-    pub async fn next(&mut self) -> Option<Result<Event, Error>> {
-        if self.unfinished == 0 {
-            return None;
-        }
-        let event = self.event_rx.recv().await;
-        Some(self.count(event))
-    }
-
-    /// [`Self::next`], for code that is not async.
-    pub fn blocking_next(&mut self) -> Option<Result<Event, Error>> {
-        if self.unfinished == 0 {
-            return None;
-        }
-        let event = self.event_rx.blocking_recv();
-        Some(self.count(event))
-    }
-
-    fn count(&mut self, event: Option<Result<Event, Error>>) -> Result<Event, Error> {
-        let event = event.unwrap_or(Err(Error::Stopped));
-        match &event {
-            Ok(Event::Delta(delta)) if delta.finish.is_some() => self.unfinished -= 1,
-            Ok(_) => {}
-            Err(_) => {
-                self.unfinished = 0;
-                self.event_rx.close();
-            }
-        }
-        event
     }
 }

@@ -2,11 +2,20 @@
 
 use game_kernels::Logprobs;
 
+use crate::Span;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// Sent first for each choice of a request with `echo`.
     Echo(Echo),
     Delta(Delta),
+}
+
+impl Event {
+    pub(crate) fn tokens(&self) -> usize {
+        let (Self::Echo(Echo { tokens, .. }) | Self::Delta(Delta { tokens, .. })) = self;
+        tokens.len()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,6 +58,18 @@ pub struct Chunk {
     pub tries: Option<Vec<Try>>,
     /// What the detector read, if the request has `features`.
     pub features: Option<Vec<f32>>,
+    /// Best first, if the request has `sources`. With `features` too, every candidate is listed.
+    pub sources: Option<Vec<Source>>,
+}
+
+/// A sentence of the prompt that a chunk drew on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Source {
+    pub span: Span,
+    /// Its share of the attention that the profile's source heads paid to the context.
+    pub weight: f32,
+    /// Each of those heads' mass on it, summed over the chunk, if the request has `features`.
+    pub heads: Option<Vec<f32>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -8,6 +8,7 @@ use game_model::Model;
 
 use crate::blocks::{Blocks, Table};
 use crate::job::Work;
+use crate::prefix::Root;
 use crate::text::Encoded;
 use crate::{Engine, Error, Request, Response};
 
@@ -20,7 +21,7 @@ pub struct Gradient {
     prompt: Encoded,
     responses: Vec<Vec<u32>>,
     edit: Edit,
-    long_rope: bool,
+    root: Root,
     objective: Objective,
     reply_tx: mpsc::Sender<Result<Vec<HeadEdit>, Error>>,
 }
@@ -48,9 +49,9 @@ impl Engine {
             return Err(Error::invalid("edit", "must have an entry for each head"));
         }
         let long_rope = self.0.short_rope_len.is_some_and(|limit| prompt.tokens.len() + longest - 1 > limit);
+        let root = Root { tenant: request.tenant, long_rope };
         let (reply_tx, reply_rx) = mpsc::channel();
-        let gradient =
-            Gradient { prompt, responses, edit, long_rope, objective: Box::new(objective), reply_tx };
+        let gradient = Gradient { prompt, responses, edit, root, objective: Box::new(objective), reply_tx };
         self.0.work_tx.send(Work::Gradient(Box::new(gradient))).map_err(|_| Error::Stopped)?;
         reply_rx.recv().unwrap_or(Err(Error::Stopped))
     }
@@ -70,9 +71,7 @@ impl Gradient {
         blocks: &mut Blocks,
         tables: &mut Vec<Table>,
     ) -> Result<Vec<HeadEdit>, Error> {
-        let Self {
-            prompt: Encoded { tokens, context_len, .. }, responses, edit, long_rope, objective, ..
-        } = self;
+        let Self { prompt: Encoded { tokens, context_len, .. }, responses, edit, root, objective, .. } = self;
         let failed = |error: game_model::Error| Error::Failed(error.to_string());
         let add =
             |batch: &mut Batch, blocks: &mut Blocks, table: &mut Table, start: usize, rows: Vec<Row>| {
@@ -81,12 +80,21 @@ impl Gradient {
                         "the KV cache cannot hold a prompt and its responses; raise --kv-memory".into(),
                     ));
                 }
-                batch.push(Segment { start, context_len, long_rope, blocks: table.blocks().to_vec() }, rows);
+                batch.push(
+                    Segment {
+                        start,
+                        context_len,
+                        long_rope: root.long_rope,
+                        blocks: table.blocks().to_vec(),
+                        probe: None,
+                    },
+                    rows,
+                );
                 Ok(())
             };
 
         let (&last, settled) = tokens.split_last().expect("a prompt is never empty");
-        let (table, cached) = blocks.find_prefix(settled, long_rope);
+        let (table, cached) = blocks.find_prefix(settled, root);
         tables.push(table);
         for (start, piece) in (cached..).step_by(PIECE).zip(settled[cached..].chunks(PIECE)) {
             let (mut batch, rows) =

@@ -1,13 +1,14 @@
 //! A checked request, shared by its sequences.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use game_core::{Guard, Profile, Settings};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use crate::choice::Choice;
 use crate::gradient::Gradient;
-use crate::text::Frontend;
+use crate::text::{Forced, Frontend};
 use crate::{Error, Event, Request};
 
 /// What the model's thread is sent.
@@ -21,22 +22,31 @@ pub struct Job {
     pub request: Request,
     /// `None` in mode `off`.
     pub guard: Option<(Arc<Profile>, Settings)>,
-    /// The request's response, which decides every token.
-    pub forced: Option<Vec<u32>>,
+    pub forced: Option<Forced>,
     /// What picks ask for: the request's log-probabilities, or those that a detector reads.
     pub logprobs: Option<usize>,
     pub seed: i64,
     pub short_rope_len: Option<usize>,
     pub frontend: Arc<Frontend>,
-    /// Unbounded, so that the engine never waits for a client. `max_tokens` bounds what it can hold.
+    /// Unbounded, so that the engine never waits for a client. `max_unread` bounds what it holds.
     pub event_tx: mpsc::UnboundedSender<Result<Event, Error>>,
+    /// The tokens in that channel.
+    pub unread: Arc<AtomicUsize>,
     pub _place_in_queue: OwnedSemaphorePermit,
 }
 
 impl Job {
     pub fn send(&self, event: Result<Event, Error>) {
+        self.unread.fetch_add(event.as_ref().map_or(0, Event::tokens), Ordering::Relaxed);
         // A closed channel is a cancellation, which the scheduler acts on before its next step.
         let _ = self.event_tx.send(event);
+    }
+
+    /// The tokens that wait to be read, as a share of those that may.
+    pub fn backlog(&self) -> f32 {
+        self.request
+            .max_unread
+            .map_or(0.0, |most| self.unread.load(Ordering::Relaxed) as f32 / most.max(1) as f32)
     }
 
     pub fn new_guard(&self) -> Option<Guard> {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use bytesize::ByteSize;
 use game_core::Mode;
 use game_kernels::{BLOCK_SIZE, Isa, Precision};
-use game_model::{Checkpoint, Config, ModelFiles, identify};
+use game_model::{Checkpoint, Config, Model, ModelFiles, identify};
 use tokio::sync::{Semaphore, watch};
 
 use crate::backend::Backend;
@@ -49,6 +49,7 @@ pub struct Options {
     pub prefix_cache_memory: ByteSize,
     pub max_running: usize,
     pub max_queue: usize,
+    pub max_work: usize,
     pub draft: bool,
 }
 
@@ -72,12 +73,14 @@ impl Default for Options {
             prefix_cache_memory: ByteSize::mib(160),
             max_running: 64,
             max_queue: 1024,
+            max_work: usize::MAX,
             draft: true,
         }
     }
 }
 
-pub fn start(options: &Options) -> Result<Engine, StartError> {
+/// `wrap` stands between the model and the scheduler, so that tests can make it fail.
+pub fn start(options: &Options, wrap: fn(Box<dyn Model>) -> Box<dyn Model>) -> Result<Engine, StartError> {
     Backend::check_build(options.device)?;
     for (flag, value) in [
         ("threads", options.threads),
@@ -132,7 +135,7 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
 
     let max_idle = (backend.prefix_cache_memory.as_u64() / backend.block_bytes) as usize;
     let scheduler = Scheduler::new(
-        model,
+        wrap(model),
         Blocks::new(blocks, max_idle),
         backend.pace,
         options.max_running,
@@ -140,7 +143,7 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
     );
     let (work_tx, work_rx) = mpsc::channel();
     let (alive_tx, alive_rx) = watch::channel(());
-    let stats = Arc::new(Mutex::new(Stats::default()));
+    let stats = Arc::new(Mutex::new(Stats { blocks, ..Stats::default() }));
     let engine = Engine(Arc::new(Inner {
         frontend: Arc::new(frontend),
         profile: profile.map(Arc::new),
@@ -149,6 +152,7 @@ pub fn start(options: &Options) -> Result<Engine, StartError> {
         max_model_len,
         short_rope_len: config.short_rope_len,
         blocks,
+        max_work: options.max_work,
         queue: Arc::new(Semaphore::new(
             options.max_running.saturating_add(options.max_queue).min(Semaphore::MAX_PERMITS),
         )),

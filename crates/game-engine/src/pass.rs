@@ -26,6 +26,8 @@ pub struct Pass {
 
     pub output: Vec<Token>,
     pub text: String,
+    /// What the request's probe found, summed over `output`.
+    pub masses: Vec<f32>,
     pub detokenizer: Detokenizer,
     pub finish: Option<FinishReason>,
 }
@@ -41,6 +43,11 @@ impl Pass {
         if self.finish.is_some() { 0 } else { choice.job.chunk_size() - self.output.len() }
     }
 
+    pub fn add_masses(&mut self, masses: &[f32]) {
+        self.masses.resize(masses.len(), 0.0);
+        self.masses.iter_mut().zip(masses).for_each(|(sum, mass)| *sum += mass);
+    }
+
     /// Adds a token to the text, and sees whether the answer ends with it.
     pub fn push(&mut self, choice: &Choice, token: u32, logprob: Option<Logprobs>) {
         let request = &choice.job.request;
@@ -51,12 +58,9 @@ impl Pass {
         let is_stop = request.stop_token_ids.binary_search(&token).is_ok();
         let last = is_stop || self.tokens.len() == choice.max_len();
         let include = request.include_stop_str_in_output;
-        let bytes = if is_stop && !include {
-            &[]
-        } else {
-            choice.job.frontend.vocabulary().output(token, request.skip_special_tokens)
-        };
-        let may_stop = self.tokens.len() - choice.prompt.tokens.len() > request.min_tokens;
+        let written = self.tokens.len() - choice.prompt.tokens.len();
+        let bytes = if is_stop && !include { &[] } else { choice.bytes(written - 1, token) };
+        let may_stop = written > request.min_tokens;
         let stops = if may_stop { Stops { strings: &request.stop, include } } else { Stops::NONE };
         let stopped = self.detokenizer.push(bytes, stops, last, &mut self.text) || is_stop;
         self.finish = if stopped { Some(FinishReason::Stop) } else { last.then_some(FinishReason::Length) };

@@ -21,14 +21,26 @@ pub fn common_len(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
-/// Rows under LongRoPE's two sets of factors differ, so each has a root.
-fn root(long_rope: bool) -> Node {
-    long_rope.into()
+/// Sequences share rows only if this is equal.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Root {
+    /// A hit shows in usage and in timing, and would tell one tenant what another has sent.
+    pub tenant: u32,
+    /// Rows under LongRoPE's two sets of factors differ.
+    pub long_rope: bool,
+}
+
+impl Root {
+    const LAST: Self = Self { tenant: u32::MAX, long_rope: true };
+
+    fn node(self) -> Node {
+        2 * Node::from(self.tenant) + Node::from(self.long_rope)
+    }
 }
 
 impl PrefixIndex {
     pub fn new() -> Self {
-        Self { entries: BTreeMap::new(), keys: HashMap::new(), next_node: root(true) + 1 }
+        Self { entries: BTreeMap::new(), keys: HashMap::new(), next_node: Root::LAST.node() + 1 }
     }
 
     /// How many of a block's first rows are indexed, and so must not be overwritten.
@@ -37,8 +49,8 @@ impl PrefixIndex {
     }
 
     /// The blocks that hold the longest known start of `tokens`, and its length.
-    pub fn find(&self, tokens: &[u32], long_rope: bool) -> (Vec<BlockId>, usize) {
-        let (mut blocks, mut len, mut parent) = (Vec::new(), 0, root(long_rope));
+    pub fn find(&self, tokens: &[u32], root: Root) -> (Vec<BlockId>, usize) {
+        let (mut blocks, mut len, mut parent) = (Vec::new(), 0, root.node());
         for tokens in tokens.chunks(BLOCK_SIZE) {
             let key = (parent, tokens.to_vec());
             let neighbours =
@@ -60,8 +72,8 @@ impl PrefixIndex {
     }
 
     /// Records that `blocks` hold the rows of `tokens`.
-    pub fn insert(&mut self, tokens: &[u32], long_rope: bool, blocks: &[BlockId]) {
-        let mut parent = root(long_rope);
+    pub fn insert(&mut self, tokens: &[u32], root: Root, blocks: &[BlockId]) {
+        let mut parent = root.node();
         for (tokens, &block) in tokens.chunks(BLOCK_SIZE).zip(blocks) {
             let key = (parent, tokens.to_vec());
             if let Some(&(_, node)) = self.entries.get(&key) {

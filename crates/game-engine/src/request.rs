@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use crate::Error;
 
 const MAX_CHOICES: usize = 2048;
+const MAX_DOCUMENTS: usize = 4096;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
@@ -41,6 +42,15 @@ impl Prompt {
     pub(crate) fn param(&self) -> &'static str {
         if matches!(self, Self::Chat { .. }) { "messages" } else { "prompt" }
     }
+}
+
+/// Part of a prompt, or of a message's content, in Unicode code points.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// For chat, the message's index.
+    pub message: Option<usize>,
+    pub start: usize,
+    pub end: usize,
 }
 
 /// An answer to read, in place of writing one.
@@ -105,10 +115,18 @@ pub struct Request {
     /// The end of a text or token prompt that counts as generated text.
     pub cue: Option<String>,
     pub trace: bool,
+    /// Whether chunks carry their sources.
+    pub sources: bool,
+    /// Where sources may lie. `None` is all that the user wrote, but for assistant turns.
+    pub documents: Option<Vec<Span>>,
     /// Whether chunks carry their features.
     pub features: bool,
     /// It is scored by the profile's detector for responses, in mode `detect`.
     pub response: Option<Response>,
+    /// Requests share the prefix cache only with those of the same tenant.
+    pub tenant: u32,
+    /// With more tokens than this waiting to be read, the request gives up its place until they are.
+    pub max_unread: Option<usize>,
 }
 
 impl Request {
@@ -133,8 +151,12 @@ impl Request {
             game: Overrides::default(),
             cue: None,
             trace: false,
+            sources: false,
+            documents: None,
             features: false,
             response: None,
+            tenant: 0,
+            max_unread: None,
         }
     }
 
@@ -163,6 +185,13 @@ impl Request {
                 "prompt",
                 format!("count times n is {choices}, and the limit is {MAX_CHOICES}"),
             ));
+        }
+        let documents = self.documents.as_ref().map_or(0, Vec::len);
+        if documents > 0 && !self.sources {
+            return Err(Error::invalid("game.documents", "needs game.sources to be true"));
+        }
+        if documents > MAX_DOCUMENTS {
+            return Err(Error::invalid("game.documents", format!("may hold at most {MAX_DOCUMENTS} ranges")));
         }
         if self.stop.len() > MAX_STOPS
             || self.stop.iter().any(|stop| stop.is_empty() || stop.len() > MAX_STOP_BYTES)

@@ -1,40 +1,29 @@
 //! Continuous batching. A step is three calls: plan, run, advance.
 
+mod recover;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Mutex, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use game_core::Reading;
 use game_kernels::{BLOCK_SIZE, Batch};
 use game_model::Model;
 
-use crate::Error;
 use crate::blocks::Blocks;
 use crate::job::Work;
 use crate::pace::Pace;
 use crate::prefix::common_len;
-use crate::sequence::{Extra, Sequence};
+use crate::sequence::{Extra, Outcome, Sequence};
+use crate::{Error, Stats};
 
 /// A speculative row must raise a step's rate by this factor, or it only makes the step longer.
 const MIN_GAIN: f32 = 1.003;
 /// Beside a prefill no row is free, but steps are long, so one this likely keeps a stream moving.
 const LIKELY: f32 = 0.55;
-
-/// The engine's load now, and its totals since it started.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Stats {
-    pub running: usize,
-    pub waiting: usize,
-    /// Blocks of the KV cache that sequences hold.
-    pub blocks_in_use: usize,
-    pub steps: u64,
-    /// Tokens run through the model, for any reason.
-    pub rows: u64,
-    pub preemptions: u64,
-    /// Rows that ran for nothing: wrong guesses, and what followed them.
-    pub wasted_rows: u64,
-}
+/// How often an idle engine looks at paused sequences.
+const POLL: Duration = Duration::from_millis(10);
 
 /// What one running sequence gets in the next step.
 #[derive(Default)]
@@ -50,6 +39,8 @@ struct Scheduled {
     sequence: usize,
     pass: usize,
     rows: Range<usize>,
+    /// How many of them, the last ones, are speculative.
+    drafted: usize,
 }
 
 pub struct Scheduler {
@@ -62,6 +53,10 @@ pub struct Scheduler {
     waiting: VecDeque<Sequence>,
     /// Oldest first. Only a younger sequence is preempted for an older one, so the oldest always advances.
     running: Vec<Sequence>,
+    /// Those whose readers are behind. They hold no blocks.
+    paused: Vec<Sequence>,
+    /// The running sequence that is being told its results.
+    advancing: Option<usize>,
     batch: Batch,
 }
 
@@ -69,13 +64,15 @@ impl Scheduler {
     pub fn new(model: Box<dyn Model>, blocks: Blocks, pace: Pace, max_running: usize, draft: bool) -> Self {
         Self {
             model,
+            stats: Stats { blocks: blocks.capacity(), ..Stats::default() },
             blocks,
-            stats: Stats::default(),
             pace,
             max_running,
             draft,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            paused: Vec::new(),
+            advancing: None,
             batch: Batch::default(),
         }
     }
@@ -84,17 +81,21 @@ impl Scheduler {
     pub fn run(mut self, work_rx: mpsc::Receiver<Work>, stats: &Mutex<Stats>) {
         loop {
             work_rx.try_iter().for_each(|work| self.receive(work));
-            self.retire();
-            let (running, waiting) = (self.running.len(), self.waiting.len());
+            self.contain(Self::retire);
+            let (running, waiting, paused) = (self.running.len(), self.waiting.len(), self.paused.len());
             *stats.lock().expect("no holder panics") =
-                Stats { running, waiting, blocks_in_use: self.blocks.in_use(), ..self.stats };
+                Stats { running, waiting, paused, blocks_in_use: self.blocks.in_use(), ..self.stats };
             if running + waiting > 0 {
-                self.step();
+                self.contain(Self::step);
                 continue;
             }
             assert_eq!(self.blocks.in_use(), 0, "blocks have leaked");
-            let Ok(work) = work_rx.recv() else { return };
-            self.receive(work);
+            match work_rx.recv_timeout(if paused > 0 { POLL } else { Duration::MAX }) {
+                Ok(work) => self.receive(work),
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Err(mpsc::RecvTimeoutError::Disconnected) if paused > 0 => std::thread::sleep(POLL),
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            }
         }
     }
 
@@ -105,12 +106,18 @@ impl Scheduler {
         }
     }
 
-    /// Drops the sequences that have finished, or whose client has gone.
+    /// Drops the sequences that have finished, or whose client has gone, and pauses or resumes those whose client is slow.
     fn retire(&mut self) {
-        self.waiting.retain(|sequence| !sequence.is_done());
-        for mut sequence in self.running.extract_if(.., |sequence| sequence.is_done()) {
+        for mut sequence in
+            self.running.extract_if(.., |sequence| sequence.is_done() || sequence.backlog() > 1.0)
+        {
             sequence.evict(&mut self.blocks);
+            self.paused.push(sequence);
         }
+        self.paused.retain(|sequence| !sequence.is_done());
+        self.waiting.extend(self.paused.extract_if(.., |sequence| sequence.backlog() < 0.5));
+        self.waiting.retain(|sequence| !sequence.is_done());
+        self.make_way_for_suspects();
     }
 
     fn step(&mut self) {
@@ -141,20 +148,23 @@ impl Scheduler {
             }
         };
         // Backwards, so that each sequence's early passes come before its active one.
-        for Scheduled { sequence, pass, rows: range } in scheduled.into_iter().rev() {
+        for Scheduled { sequence, pass, rows: range, drafted } in scheduled.into_iter().rev() {
             let reading = |row: usize| {
                 let (heads, hidden) = (self.model.stats(row).into(), self.model.hidden(row).into());
                 Reading { heads, hidden, logprob: 0.0 }
             };
-            let results = range.clone().map(|row| {
-                (
-                    &rows[row],
-                    picked[row].take(),
-                    if rows[row].stats { reading(row) } else { Reading::default() },
-                )
+            let results = range.clone().map(|row| Outcome {
+                row: &rows[row],
+                picked: picked[row].take(),
+                reading: if rows[row].stats { reading(row) } else { Reading::default() },
+                masses: &self.model.masses()[self.batch.masses(row)],
             });
-            let taken = self.running[sequence].advance(pass, results, &mut self.blocks);
-            self.stats.wasted_rows += (range.len() - taken) as u64;
+            self.advancing = Some(sequence);
+            let wasted = range.len() - self.running[sequence].advance(pass, results, &mut self.blocks);
+            self.advancing = None;
+            self.stats.wasted_rows += wasted as u64;
+            self.stats.drafted_rows += drafted as u64;
+            self.stats.accepted_rows += drafted.saturating_sub(wasted) as u64;
         }
     }
 
@@ -194,31 +204,40 @@ impl Scheduler {
 
     /// Starts the next waiting sequence, if there is a slot and its tokens fit.
     fn admit(&mut self) -> bool {
-        if self.running.len() >= self.max_running {
+        self.paused.extend(std::iter::from_fn(|| self.waiting.pop_front_if(|next| next.backlog() > 1.0)));
+        let alone = self.running.iter().chain(self.waiting.front()).any(|sequence| sequence.suspect);
+        if self.running.len() >= if alone { 1 } else { self.max_running } {
             return false;
         }
-        let Some(mut next) = self.waiting.pop_front() else { return false };
-        let blocks = &mut self.blocks;
-        next.admit(blocks);
+        let Some(next) = self.waiting.pop_front() else { return false };
+        // It counts as running from here on, so that a panic does not lose it.
+        self.running.push_mut(next).admit(&mut self.blocks);
+        let (next, others) = self.running.split_last().expect("one was just added");
 
         // One spare block each, so that a newcomer is not preempted at once.
         let owed = |sequence: &Sequence| {
             (sequence.pending().end.div_ceil(BLOCK_SIZE) + 1).saturating_sub(sequence.blocks_held())
         };
-        let fits = self.running.iter().chain([&next]).map(owed).sum::<usize>() <= blocks.available();
+        let fits = self.running.iter().map(owed).sum::<usize>() <= self.blocks.available();
         // Rows that another sequence is about to compute are worth a step's wait.
         let overlaps = |other: &Sequence| {
             let shared = common_len(other.shareable(), next.shareable());
             let gain = shared.saturating_sub(next.pending().start);
-            other.is_prefilling() && (gain >= BLOCK_SIZE || (gain > 0 && shared == next.shareable().len()))
+            other.is_prefilling()
+                && other.root() == next.root()
+                && (gain >= BLOCK_SIZE || (gain > 0 && shared == next.shareable().len()))
         };
-        if self.running.is_empty() || (fits && !self.running.iter().any(overlaps)) {
-            self.running.push(next);
-            return true;
+        let admitted = others.is_empty() || (fits && !others.iter().any(overlaps));
+        if !admitted {
+            self.requeue_youngest(0);
         }
-        next.evict(blocks);
-        self.waiting.push_front(next);
-        false
+        admitted
+    }
+
+    /// Takes the youngest running sequence's blocks, and puts it at this `place` in the queue.
+    fn requeue_youngest(&mut self, place: usize) {
+        self.running.last_mut().expect("one is running").evict(&mut self.blocks);
+        self.waiting.insert(place, self.running.pop().expect("one is running"));
     }
 
     /// Adds the likeliest extra rows for as long as they raise the step's useful work per second or,
@@ -255,7 +274,7 @@ impl Scheduler {
                 let active = sequence.active();
                 let mut schedule = |pass, count, extra: &[u32]| {
                     let rows = sequence.schedule(pass, count, extra, &mut self.blocks, &mut self.batch)?;
-                    Some(Scheduled { sequence: index, pass, rows })
+                    Some(Scheduled { sequence: index, pass, rows, drafted: extra.len() })
                 };
                 let speculated = !extras.is_empty();
                 if let Some(part) = schedule(active, count, &extras.remove(&active).unwrap_or_default()) {
@@ -273,10 +292,8 @@ impl Scheduler {
     }
 
     fn preempt(&mut self) {
-        let mut youngest = self.running.pop().expect("a sequence is being scheduled");
-        assert!(!self.running.is_empty(), "a sequence was accepted that does not fit in the KV cache alone");
-        youngest.evict(&mut self.blocks);
-        self.waiting.push_front(youngest);
+        assert!(self.running.len() > 1, "a sequence was accepted that does not fit in the KV cache alone");
+        self.requeue_youngest(0);
         self.stats.preemptions += 1;
     }
 }

@@ -8,11 +8,13 @@ use std::ops::Range;
 use game_core::{Edit, Guard, Plan};
 use game_kernels::{Batch, Logprobs, Row, Segment};
 
+pub use self::advance::Outcome;
 pub use self::speculate::Extra;
 use crate::Error;
 use crate::blocks::{Blocks, Table};
 use crate::choice::Choice;
 use crate::pass::Pass;
+use crate::prefix::Root;
 use crate::text::Detokenizer;
 
 /// Enough for a retry of eight tokens, and its re-read.
@@ -45,6 +47,8 @@ pub struct Sequence {
     /// Over delivered chunks, the sum of their answer logits times their tokens. `None` once one has none.
     answer_logits: Option<f32>,
     finished: bool,
+    /// It was running when a step panicked, and has not had a chunk accepted since.
+    pub suspect: bool,
 }
 
 impl Sequence {
@@ -65,6 +69,7 @@ impl Sequence {
             discarded_tokens: 0,
             answer_logits: Some(0.0),
             finished: false,
+            suspect: false,
             choice,
         };
         sequence.long_rope = sequence.needs_long_rope();
@@ -73,6 +78,15 @@ impl Sequence {
 
     pub fn is_done(&self) -> bool {
         self.finished || self.choice.job.event_tx.is_closed()
+    }
+
+    /// How far its request's reader is behind: over 1 is too far.
+    pub fn backlog(&self) -> f32 {
+        self.choice.job.backlog()
+    }
+
+    pub fn root(&self) -> Root {
+        Root { tenant: self.choice.job.request.tenant, long_rope: self.long_rope }
     }
 
     pub fn active(&self) -> usize {
@@ -124,15 +138,20 @@ impl Sequence {
         }
         // A cached row has no logits, so a prompt's log-probabilities need their rows run.
         let usable = self.scored().map_or(self.shareable(), |scored| &self.shareable()[..scored]);
-        let (table, cached) = blocks.find_prefix(usable, self.long_rope);
+        let (table, cached) = blocks.find_prefix(usable, self.root());
         (self.passes[0].table, self.passes[0].cached) = (table, cached);
     }
 
     /// Gives up every block, and the chunk in progress.
     pub fn evict(&mut self, blocks: &mut Blocks) {
         self.publish(blocks);
+        self.passes.iter_mut().for_each(|pass| blocks.truncate(&mut pass.table, 0));
+        self.restart();
+    }
+
+    /// Goes back to the start of the chunk, with no rows. Its tables are dropped as they are.
+    pub fn restart(&mut self) {
         let tokens = std::mem::take(&mut self.passes[0].tokens);
-        self.drop_passes(0, blocks);
         self.guard.iter_mut().for_each(Guard::restart);
         self.begin_chunk(Pass { tokens, ..Pass::default() });
     }
@@ -167,11 +186,12 @@ impl Sequence {
             context_len: self.choice.prompt.context_len,
             long_rope: self.long_rope,
             blocks: pass.table.blocks().to_vec(),
+            probe: self.choice.sources.as_ref().map(|sources| sources.probe.clone()),
         };
         let known = pass.tokens.len();
         pass.tokens.extend(&extra[usize::from(count == 0)..]);
         if let Some(forced) = &self.choice.job.forced {
-            let unread = &forced[known - self.choice.prompt.tokens.len()..];
+            let unread = &forced.tokens[known - self.choice.prompt.tokens.len()..];
             pass.tokens.extend(&unread[..positions.end.saturating_sub(known)]);
         }
         let rows = batch.push(segment, positions.map(|position| self.row(&self.passes[index], position)));
@@ -233,7 +253,7 @@ impl Sequence {
 
     fn publish(&self, blocks: &mut Blocks) {
         let (shareable, leader) = (self.shareable(), self.leader());
-        blocks.publish(&shareable[..shareable.len().min(leader.cached)], self.long_rope, &leader.table);
+        blocks.publish(&shareable[..shareable.len().min(leader.cached)], self.root(), &leader.table);
     }
 
     /// If the prompt's log-probabilities are still owed, how many are known.

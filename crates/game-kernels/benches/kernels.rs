@@ -96,8 +96,12 @@ fn attention(bencher: Bencher, (queries, keys): (usize, usize)) {
     let mut batch = Batch::default();
     for rows in [keys, queries] {
         batch.clear();
-        let segment =
-            Segment { start: keys - rows, context_len: keys - 8, long_rope: false, blocks: blocks.clone() };
+        let segment = Segment {
+            start: keys - rows,
+            context_len: keys - 8,
+            blocks: blocks.clone(),
+            ..Segment::default()
+        };
         batch.push(segment, vec![Row { stats: rows <= 8, ..Row::default() }; rows]);
         fill(0, qkv.reshape(rows, 25 * 64));
         cpu.begin(&batch).unwrap();

@@ -21,9 +21,9 @@ struct alignas(16) Partial {
 };
 
 template <class T>
-DEVICE Edit edit_of(const Attention<T>& a, const Query& query, int head) {
-    if (query.edit == NONE) return {0.0f, 0.0f, 0.0f, 1.0f};
-    return reinterpret_cast<const Edit*>(a.pool + query.edit)[a.layer * a.heads + head];
+DEVICE Edit edit_of(const Attention<T>& a, int edit, int head) {
+    if (edit == NONE) return {0.0f, 0.0f, 0.0f, 1.0f};
+    return reinterpret_cast<const Edit*>(a.pool + edit)[a.layer * a.heads + head];
 }
 
 template <class T, int D>
@@ -51,7 +51,7 @@ DEVICE void attend_split(const Attention<T>& a, const Tile& tile, int kv_head, S
 #pragma unroll
     for (int m = 0; m < 2; m++) {
         const Query& query = a.queries[warp.members[m].query];
-        const Edit edit = edit_of(a, query, warp.members[m].head);
+        const Edit edit = edit_of(a, query.edit, warp.members[m].head);
         top[m] = -INFINITY;
         factor[m] = tile.split < query.context_splits ? edit.factor : 1.0f;
         decay[m] = edit.decay;
@@ -120,7 +120,7 @@ DEVICE void merge(const Attention<T>& a, const Partial<D>* partials, int layers,
     const Query query = a.queries[blockIdx.x];
     const int lane = threadIdx.x % WARP, head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
     if (query.first_partial == NONE || head >= a.heads) return;
-    const Edit edit = edit_of(a, query, head);
+    const Edit edit = edit_of(a, query.edit, head);
     partials += size_t(query.first_partial) * a.heads + head;
     const int dimension = min(4 * lane, D - 4);
 

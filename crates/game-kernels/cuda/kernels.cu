@@ -3,6 +3,7 @@
 #include "decode.cuh"
 #include "pick.cuh"
 #include "prefill.cuh"
+#include "probe.cuh"
 #include "rows.cuh"
 
 KERNEL(select_rows, 256, (const float* from, const int* rows, int width, float* out)) {
@@ -36,6 +37,9 @@ KERNEL(pick, 1024,
     KERNEL(merge_##T##_##D, 128,                                                                      \
            (ATTENTION_PARAMETERS(T), const Partial<D>* partials, int layers, float4* stats)) {        \
         merge<T, D>(ATTENTION, partials, layers, stats);                                              \
+    }                                                                                                 \
+    KERNEL(probe_##T##_##D, 128, (ATTENTION_PARAMETERS(T), const int* list, float* sums)) {           \
+        probe<T, D>(ATTENTION, list, sums);                                                           \
     }
 
 #define TYPED_KERNELS(T)                                                                                     \

@@ -1,6 +1,7 @@
 //! The one kind of step: a packed batch of rows from several sequences.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use game_core::Edit;
 
@@ -22,6 +23,21 @@ pub struct Row {
     pub pick: Option<Pick>,
 }
 
+/// Asks how much attention some heads pay to each span of the context.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Probe {
+    /// Layer-major indices, ascending.
+    pub heads: Vec<usize>,
+    /// Where spans meet, ascending from 1 to the context's length: they cover all of it but the sink.
+    pub edges: Vec<usize>,
+}
+
+impl Probe {
+    pub fn spans(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
+        self.edges.windows(2).map(|pair| pair[0]..pair[1])
+    }
+}
+
 /// Where one sequence's rows go. Rows at `start` and after are overwritten, so a rollback is just a smaller `start`.
 #[derive(Clone, Debug, Default)]
 pub struct Segment {
@@ -33,6 +49,8 @@ pub struct Segment {
     pub long_rope: bool,
     /// The block table, which must cover every row.
     pub blocks: Vec<BlockId>,
+    /// It applies to the rows with statistics.
+    pub probe: Option<Arc<Probe>>,
 }
 
 #[derive(Debug, Default)]
@@ -43,6 +61,8 @@ pub struct Batch {
     /// Each row's segment and position.
     places: Vec<(usize, usize)>,
     segments: Vec<(Segment, Range<usize>)>,
+    /// Where each row's masses end.
+    mass_ends: Vec<usize>,
 }
 
 impl Batch {
@@ -56,6 +76,10 @@ impl Batch {
             "the block table is too short"
         );
         self.places.extend((0..range.len()).map(|i| (self.segments.len(), segment.start + i)));
+        let masses = segment.probe.as_ref().map_or(0, |probe| probe.heads.len() * probe.spans().len());
+        for row in &self.rows[range.clone()] {
+            self.mass_ends.push(self.masses_len() + if row.stats { masses } else { 0 });
+        }
         self.segments.push((segment, range.clone()));
         range
     }
@@ -65,6 +89,7 @@ impl Batch {
         self.rows.clear();
         self.places.clear();
         self.segments.clear();
+        self.mass_ends.clear();
     }
 
     pub fn rows(&self) -> &[Row] {
@@ -74,6 +99,23 @@ impl Batch {
     /// Each segment with the indices of its rows.
     pub fn segments(&self) -> &[(Segment, Range<usize>)] {
         &self.segments
+    }
+
+    /// A row's part of [`Ops::masses`](crate::Ops::masses): for each probed head, one for each span.
+    pub fn masses(&self, row: usize) -> Range<usize> {
+        row.checked_sub(1).map_or(0, |before| self.mass_ends[before])..self.mass_ends[row]
+    }
+
+    pub fn masses_len(&self) -> usize {
+        self.mass_ends.last().copied().unwrap_or(0)
+    }
+
+    /// If this layer-major `head` of a row is probed, the probe, and where its masses go.
+    #[inline]
+    pub(crate) fn probe(&self, row: usize, head: usize) -> Option<(&Probe, Range<usize>)> {
+        let probe = self.place(row).0.probe.as_deref().filter(|_| self.rows[row].stats)?;
+        let start = self.masses(row).start + probe.heads.binary_search(&head).ok()? * probe.spans().len();
+        Some((probe, start..start + probe.spans().len()))
     }
 
     /// A row's segment and its position in the sequence.

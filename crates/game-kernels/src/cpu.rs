@@ -62,6 +62,7 @@ pub struct Cpu {
     angles: Rows,
     tiles: Vec<Tile>,
     stats: Vec<HeadStats>,
+    masses: Vec<f32>,
     hidden: Rows,
     /// What the backward pass needs, while it is being recorded.
     tape: Option<Vec<Rows>>,
@@ -83,6 +84,7 @@ impl Cpu {
             angles: Rows::default(),
             tiles: Vec::new(),
             stats: Vec::new(),
+            masses: Vec::new(),
             hidden: Rows::default(),
             tape: None,
         })
@@ -135,6 +137,7 @@ impl Ops for Cpu {
             }
         });
         self.stats.resize(self.stats.len().max(rows * self.stats_per_row()), HeadStats::default());
+        self.masses.resize(batch.masses_len(), 0.0);
         Ok(())
     }
 
@@ -194,8 +197,8 @@ impl Ops for Cpu {
         self.save(qkv);
         let geometry = &self.geometry;
         let out = Shared::new(out.reshape(queries.len(), geometry.heads * geometry.head_dim));
-        let stats = Shared::new(&mut self.stats);
-        with_cache!(&self.cache, cache => Attention { geometry, cache, layer, batch, queries, qkv, out, stats }.run(self.isa, &mut self.tiles));
+        let (stats, masses) = (Shared::new(&mut self.stats), Shared::new(&mut self.masses));
+        with_cache!(&self.cache, cache => Attention { geometry, cache, layer, batch, queries, qkv, out, stats, masses }.run(self.isa, &mut self.tiles));
         Ok(())
     }
 
@@ -219,6 +222,10 @@ impl Ops for Cpu {
 
     fn stats(&self, row: usize) -> &[HeadStats] {
         &self.stats[row * self.stats_per_row()..][..self.stats_per_row()]
+    }
+
+    fn masses(&self) -> &[f32] {
+        &self.masses
     }
 
     fn hidden(&self, row: usize) -> &[f32] {

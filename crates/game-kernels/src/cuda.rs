@@ -9,6 +9,7 @@ mod matrix;
 mod memory;
 mod pick;
 mod plan;
+mod probe;
 mod queue;
 mod rows;
 
@@ -146,7 +147,8 @@ impl Ops for Cuda {
     fn begin(&mut self, batch: &Batch) -> Result<()> {
         // A fault on the card lasts until the process ends. The panic stops the engine, and so the server.
         if let Err(error) = self.gpu.stream.synchronize() {
-            panic!("the GPU has failed, and only a restart can help: {}", Error::from(error));
+            tracing::error!("{}", Error::from(error));
+            panic!("the GPU has failed, and only a restart can help");
         }
         self.queue.begin(batch.rows().len());
         self.arena.begin();
@@ -265,6 +267,10 @@ impl Ops for Cuda {
 
     fn stats(&self, row: usize) -> &[HeadStats] {
         self.attention.stats(row)
+    }
+
+    fn masses(&self) -> &[f32] {
+        &self.attention.probes.masses
     }
 
     fn hidden(&self, row: usize) -> &[f32] {

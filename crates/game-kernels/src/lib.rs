@@ -15,7 +15,7 @@ mod plain;
 pub mod trial;
 
 pub use backward::{Backward, Pull};
-pub use batch::{BLOCK_SIZE, Batch, BlockId, Row, Segment};
+pub use batch::{BLOCK_SIZE, Batch, BlockId, Probe, Row, Segment};
 pub use cpu::{Cpu, Disentangled, Encoder, Isa, Matrix, Rows};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, Gpu, GraphCounts, Workspace};

@@ -139,6 +139,9 @@ pub trait Ops: Send {
     /// This step's statistics, layer-major, for a row that asked for them.
     fn stats(&self, row: usize) -> &[HeadStats];
 
+    /// This step's attention mass on each probed span. [`Batch::masses`] finds a row's.
+    fn masses(&self) -> &[f32];
+
     /// What [`Ops::watch`] kept in this step, for a row that asked for statistics.
     fn hidden(&self, row: usize) -> &[f32];
 

@@ -14,6 +14,7 @@ pub struct Plain {
     /// A key and a value, each `[kv_heads, head_dim]`, by (layer, block, offset).
     cache: HashMap<(usize, BlockId, usize), [Tensor; 2]>,
     stats: Vec<Vec<HeadStats>>,
+    masses: Vec<f32>,
     hidden: Vec<Vec<f32>>,
 }
 
@@ -51,7 +52,7 @@ impl Matrix {
 
 impl Plain {
     pub fn new(geometry: Geometry) -> Self {
-        Self { geometry, cache: HashMap::new(), stats: Vec::new(), hidden: Vec::new() }
+        Self { geometry, cache: HashMap::new(), stats: Vec::new(), masses: Vec::new(), hidden: Vec::new() }
     }
 
     fn norm(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
@@ -128,6 +129,12 @@ impl Plain {
                 }
             }));
         }
+        for head in 0..heads {
+            let Some((probe, place)) = batch.probe(row, layer * heads + head) else { continue };
+            for (mass, span) in self.masses[place].iter_mut().zip(probe.spans()) {
+                *mass = (weights.get(head)? * mask(&|key| span.contains(&key))?)?.sum_all()?.to_scalar()?;
+            }
+        }
         Ok(weights.reshape((kv_heads, (), visible.len()))?.matmul(&values)?.flatten_all()?)
     }
 }
@@ -159,6 +166,7 @@ impl Ops for Plain {
             self.cache.extend(copy);
         }
         self.stats = vec![Vec::new(); batch.rows().len()];
+        self.masses = vec![0.0; batch.masses_len()];
         Ok(())
     }
 
@@ -244,6 +252,10 @@ impl Ops for Plain {
 
     fn stats(&self, row: usize) -> &[HeadStats] {
         &self.stats[row]
+    }
+
+    fn masses(&self) -> &[f32] {
+        &self.masses
     }
 
     fn hidden(&self, row: usize) -> &[f32] {

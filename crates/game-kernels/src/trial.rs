@@ -8,8 +8,8 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::{
-    BLOCK_SIZE, Batch, BlockId, Cpu, Draw, Geometry, Ops, Pick, Plain, Result, Rope, Row, Segment, Target,
-    Weights,
+    BLOCK_SIZE, Batch, BlockId, Cpu, Draw, Geometry, Ops, Pick, Plain, Probe, Result, Rope, Row, Segment,
+    Target, Weights,
 };
 
 /// Moves data in and out of a back end.
@@ -163,7 +163,7 @@ impl Steps {
         3 * (self.table_len() + self.mixed + self.decodes)
     }
 
-    /// Attention's outputs, and its statistics.
+    /// Attention's outputs, and its statistics with the masses that were probed.
     pub fn run<H: Host>(&self, ops: &mut H, geometry: &Geometry) -> Result<[Vec<f32>; 2]> {
         let rng = &mut ChaCha8Rng::seed_from_u64(self.seed);
         let width = (geometry.heads + 2 * geometry.kv_heads) * geometry.head_dim;
@@ -177,6 +177,16 @@ impl Steps {
             context_len,
             long_rope: rng.random(),
             blocks: free.split_off(free.len() - self.table_len()),
+            probe: (context_len > 0).then(|| {
+                let heads =
+                    (0..geometry.layers() * geometry.heads).filter(|&head| head == 1 || rng.random_bool(0.2));
+                let heads = heads.collect();
+                // The first half is one span, so that some are longer than a warp.
+                let is_edge = |&key: &usize| {
+                    key == 1 || key == context_len || (key > context_len / 2 && rng.random_bool(0.2))
+                };
+                Probe { heads, edges: (1..=context_len).filter(is_edge).collect() }.into()
+            }),
         });
 
         let (mut outputs, mut stats) = (Vec::new(), Vec::new());
@@ -215,6 +225,7 @@ impl Steps {
                 .extend(heads.flat_map(|&HeadStats { sink, context, peak, lookback }| {
                     [sink, context, peak, lookback]
                 }));
+            stats.extend(queries.iter().flat_map(|&row| &ops.masses()[batch.masses(row)]));
         }
         Ok([outputs, stats])
     }

@@ -97,7 +97,7 @@ fn step<H: Host>(
 ) -> Vec<f32> {
     let width = (geometry.heads + 2 * geometry.kv_heads) * geometry.head_dim;
     let (mut batch, rows) = (Batch::default(), qkv.len() / width);
-    let segment = Segment { start, context_len: 70, long_rope: false, blocks: (0..8).rev().collect() };
+    let segment = Segment { start, context_len: 70, blocks: (0..8).rev().collect(), ..Segment::default() };
     batch.push(segment, vec![Row { edit, stats: true, ..Row::default() }; rows]);
     ops.begin(&batch).unwrap();
     let mut out = H::Rows::default();

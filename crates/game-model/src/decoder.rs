@@ -20,7 +20,10 @@ pub trait Model: Send {
     /// The last step's statistics, layer-major, for a row that asked for them.
     fn stats(&self, row: usize) -> &[HeadStats];
 
-    /// The same row's hidden state, two thirds of the way through the layers.
+    /// The last step's attention mass on each probed span. [`Batch::masses`] finds a row's.
+    fn masses(&self) -> &[f32];
+
+    /// A row's hidden state, two thirds of the way through the layers.
     fn hidden(&self, row: usize) -> &[f32];
 
     /// Runs a batch whose every row has a pick, asks `objective` what to pull each towards, and
@@ -227,6 +230,10 @@ impl<O: Ops> Model for Decoder<O> {
 
     fn stats(&self, row: usize) -> &[HeadStats] {
         self.ops.stats(row)
+    }
+
+    fn masses(&self) -> &[f32] {
+        self.ops.masses()
     }
 
     fn hidden(&self, row: usize) -> &[f32] {

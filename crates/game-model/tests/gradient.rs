@@ -44,7 +44,7 @@ impl Case {
     }
 
     fn segment(start: usize, blocks: Vec<BlockId>) -> Segment {
-        Segment { start, context_len: PROMPT - 3, long_rope: false, blocks }
+        Segment { start, context_len: PROMPT - 3, blocks, ..Segment::default() }
     }
 
     fn model(&self, isa: Isa, precision: Precision) -> impl Model {

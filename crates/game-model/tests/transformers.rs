@@ -66,7 +66,7 @@ impl Case {
                 Row { token: token as u32, edit: None, stats: pick.is_some(), pick }
             });
             let mut batch = Batch::default();
-            batch.push(Segment { start, context_len, long_rope, blocks: blocks.clone() }, rows);
+            batch.push(Segment { start, context_len, long_rope, blocks: blocks.clone(), probe: None }, rows);
             for (row, picked) in model.step(&batch).unwrap().into_iter().enumerate() {
                 let Some(mut all) = picked.map(|picked| picked.logprobs.unwrap().top) else { continue };
                 all.sort_by_key(|&(token, _)| token);

@@ -4,7 +4,8 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use game_engine::Error;
-use serde_json::{Value, json};
+
+use crate::wire::{self, Failure};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -24,6 +25,11 @@ impl ApiError {
         Error::invalid(param, problem).into()
     }
 
+    /// For a panic, which has been logged.
+    pub(crate) fn fault() -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the server met a fault of its own; please report it")
+    }
+
     pub(crate) fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
     }
@@ -32,13 +38,20 @@ impl ApiError {
         Self { param: Some(param.into()), ..self }
     }
 
-    pub(crate) fn body(&self) -> Value {
+    pub(crate) fn body(&self) -> Failure<'_> {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        Failure {
+            error: wire::Error {
+                message: &self.message,
+                r#type: kind,
+                param: self.param.as_deref(),
+                code: self.code,
+            },
+        }
     }
 }
 

@@ -1,9 +1,10 @@
 //! Turns a generation's events into OpenAI's bodies.
 
 use axum::http::StatusCode;
-use game_engine::{Event, FinishReason, Generation, Token};
+use game_engine::{Event, FinishReason, Generation, Source, Span, Token};
 use serde_json::Map;
 
+use crate::metrics::Meter;
 use crate::request::StreamUsage;
 use crate::wire::{self, Body, ChatLogprob, Choice, Content, Logprobs, TokenLogprob, Usage};
 use crate::{Api, ApiError, Endpoint};
@@ -22,6 +23,8 @@ pub struct Reply {
     pub(crate) n: usize,
     pub(crate) logprobs: bool,
     pub(crate) usage: Usage,
+    /// Only a server has one.
+    pub(crate) meter: Option<Meter>,
 }
 
 /// Some or all of one choice.
@@ -64,7 +67,9 @@ impl Reply {
     }
 
     pub(crate) async fn next_part(&mut self) -> Option<Result<Part, ApiError>> {
-        Some(self.next_event().await?.map(|event| self.part(event)))
+        let event = self.next_event().await?;
+        self.meter.iter_mut().for_each(|meter| meter.observe(&event));
+        Some(event.map(|event| self.part(event)))
     }
 
     fn part(&mut self, event: Event) -> Part {
@@ -94,6 +99,7 @@ impl Reply {
                     .map(|t| wire::Try { text: t.text, raw_score: t.raw_score, kept: t.kept })
                     .collect()
             }),
+            sources: chunk.sources.map(|sources| sources.into_iter().map(source).collect()),
         });
         Part {
             choice: delta.choice,
@@ -123,12 +129,14 @@ impl Reply {
             id: self.id.clone(),
             object: match (self.endpoint, self.stream) {
                 (Endpoint::Completions, _) => "text_completion",
+                (Endpoint::Score, _) => "score",
                 (Endpoint::Chat, None) => "chat.completion",
                 (Endpoint::Chat, Some(_)) => "chat.completion.chunk",
             },
             created: self.created,
             model: self.api.model_name().to_owned(),
-            choices: parts.into_iter().map(|part| self.choice(part)).collect(),
+            choices: (self.endpoint != Endpoint::Score)
+                .then(|| parts.into_iter().map(|part| self.choice(part)).collect()),
             usage: match self.stream {
                 None | Some(StreamUsage::Always) => Some(Some(self.usage)),
                 Some(StreamUsage::AtEnd) => Some(None),
@@ -142,21 +150,17 @@ impl Reply {
         Choice {
             index: part.choice,
             content: match (self.endpoint, self.stream) {
-                (Endpoint::Completions, _) => Content::Text(part.text),
+                (Endpoint::Completions | Endpoint::Score, _) => Content::Text(part.text),
                 (Endpoint::Chat, None) => {
                     Content::Message { role: "assistant", content: part.text, refusal: () }
                 }
                 (Endpoint::Chat, Some(_)) => Content::Delta { role: None, content: part.text },
             },
             logprobs: self.logprobs.then(|| match self.endpoint {
-                Endpoint::Completions => self.completion_logprobs(&part.tokens),
+                Endpoint::Completions | Endpoint::Score => self.completion_logprobs(&part.tokens),
                 Endpoint::Chat => self.chat_logprobs(&part.tokens),
             }),
-            finish_reason: part.finish.map(|finish| match finish.reason {
-                FinishReason::Stop => "stop",
-                FinishReason::Length => "length",
-                FinishReason::ContentFilter => "content_filter",
-            }),
+            finish_reason: part.finish.map(|finish| finish_reason(finish.reason)),
         }
     }
 
@@ -203,6 +207,18 @@ impl Reply {
         });
         Logprobs::Chat { content: content.collect(), refusal: () }
     }
+}
+
+pub(crate) fn finish_reason(reason: FinishReason) -> &'static str {
+    match reason {
+        FinishReason::Stop => "stop",
+        FinishReason::Length => "length",
+        FinishReason::ContentFilter => "content_filter",
+    }
+}
+
+fn source(Source { span: Span { message, start, end }, weight, .. }: Source) -> wire::Source {
+    wire::Source { message, start, end, weight }
 }
 
 /// Always f64, so that a token's value prints the same in every field. lm-eval compares them for equality.

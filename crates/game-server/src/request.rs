@@ -1,18 +1,18 @@
 //! Request bodies, and their conversion to the engine's [`Request`]. A null is an absent field.
 
-use std::collections::BTreeMap;
-
 use axum::http::StatusCode;
-use game_engine::{Message, Mode, OnFlag, Overrides, Prior, Prompt, Request, Sampling};
+use game_engine::{Message, Overrides, Prompt, Request, Response, Sampling, Span};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::ApiError;
+use crate::fields::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Endpoint {
     Completions,
     Chat,
+    Score,
 }
 
 /// When a stream reports usage.
@@ -30,129 +30,6 @@ pub struct Parsed {
     pub stream: Option<StreamUsage>,
 }
 
-#[derive(Deserialize)]
-struct Common {
-    model: Option<String>,
-    max_tokens: Option<usize>,
-    max_completion_tokens: Option<usize>,
-    min_tokens: Option<usize>,
-    n: Option<usize>,
-    best_of: Option<usize>,
-    temperature: Option<f32>,
-    top_p: Option<f32>,
-    top_k: Option<i64>,
-    min_p: Option<f32>,
-    seed: Option<i64>,
-    presence_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-    repetition_penalty: Option<f32>,
-    logit_bias: Option<BTreeMap<String, f32>>,
-    stop: Option<Stop>,
-    stop_token_ids: Option<Vec<u32>>,
-    include_stop_str_in_output: Option<bool>,
-    ignore_eos: Option<bool>,
-    skip_special_tokens: Option<bool>,
-    add_special_tokens: Option<bool>,
-    stream: Option<bool>,
-    stream_options: Option<StreamOptions>,
-    game: Option<Game>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Stop {
-    One(String),
-    Many(Vec<String>),
-}
-
-#[derive(Default, Deserialize)]
-#[serde(expecting = "an object")]
-struct StreamOptions {
-    include_usage: Option<bool>,
-    continuous_usage_stats: Option<bool>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an object")]
-struct Game {
-    mode: Option<Mode>,
-    prior: Option<Prior>,
-    direction: Option<bool>,
-    eta: Option<f32>,
-    lambda: Option<f32>,
-    epsilon: Option<f32>,
-    chunk_size: Option<usize>,
-    max_attempts: Option<usize>,
-    cue: Option<String>,
-    flag_below: Option<f32>,
-    on_flag: Option<OnFlag>,
-    trace: Option<bool>,
-    sources: Option<bool>,
-    documents: Option<Vec<Value>>,
-}
-
-const GAME_KEYS: [&str; 14] = [
-    "mode",
-    "prior",
-    "direction",
-    "eta",
-    "lambda",
-    "epsilon",
-    "chunk_size",
-    "max_attempts",
-    "cue",
-    "flag_below",
-    "on_flag",
-    "trace",
-    "sources",
-    "documents",
-];
-
-#[derive(Deserialize)]
-struct Completions {
-    prompt: Option<Prompts>,
-    echo: Option<bool>,
-    logprobs: Option<usize>,
-}
-
-#[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "expected a string, a list of strings, a list of token ids, or a list of such lists"
-)]
-enum Prompts {
-    Text(String),
-    Texts(Vec<String>),
-    Tokens(Vec<u32>),
-    TokenLists(Vec<Vec<u32>>),
-}
-
-#[derive(Deserialize)]
-struct Chat {
-    messages: Option<Vec<ChatMessage>>,
-    logprobs: Option<bool>,
-    top_logprobs: Option<usize>,
-    chat_template_kwargs: Option<Map<String, Value>>,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object with a role and content")]
-struct ChatMessage {
-    role: String,
-    content: Option<Content>,
-    refusal: Option<String>,
-    name: Option<String>,
-    tool_calls: Option<Vec<Value>>,
-    function_call: Option<Value>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of parts")]
-enum Content {
-    Text(String),
-    Parts(Vec<Value>),
-}
-
 /// Fields that would change the reply's meaning, each with the values that ask for nothing.
 /// Any other field that is not known is ignored, as clients expect.
 fn unsupported(endpoint: Endpoint) -> Value {
@@ -166,6 +43,7 @@ fn unsupported(endpoint: Endpoint) -> Value {
     let of_the_other_endpoint = match endpoint {
         Endpoint::Completions => [("messages", json!([])), ("top_logprobs", json!([0]))],
         Endpoint::Chat => [("prompt", json!([])), ("echo", json!([false]))],
+        Endpoint::Score => [("stream", json!([false])), ("n", json!([1]))],
     };
     of_the_other_endpoint.into_iter().for_each(|(key, neutral)| fields[key] = neutral);
     fields
@@ -201,15 +79,17 @@ pub fn parse(endpoint: Endpoint, body: &Value) -> Result<Parsed, ApiError> {
         }
         Endpoint::Completions => completions(fields(body)?),
         Endpoint::Chat => chat(fields(body)?)?,
+        Endpoint::Score => score(fields(body)?)?,
     };
-    let stream = match (common.stream, &common.stream_options) {
-        (Some(true), options) => Some(options.as_ref().map_or(StreamUsage::Never, StreamOptions::usage)),
-        (_, Some(_)) => return Err(ApiError::invalid("stream_options", "needs stream to be true")),
-        (_, None) => None,
-    };
-    let model = common.model.clone();
-    common.apply(&mut request)?;
-    Ok(Parsed { request, model, stream })
+    let mut stream = None;
+    if endpoint != Endpoint::Score {
+        let writing: Writing = fields(body)?;
+        stream = writing.stream()?;
+        writing.apply(&mut request)?;
+    }
+    request.add_special_tokens = common.add_special_tokens;
+    common.game.unwrap_or_default().apply(&mut request);
+    Ok(Parsed { request, model: common.model, stream })
 }
 
 impl StreamOptions {
@@ -222,7 +102,17 @@ impl StreamOptions {
     }
 }
 
-impl Common {
+impl Writing {
+    fn stream(&self) -> Result<Option<StreamUsage>, ApiError> {
+        match (self.stream, &self.stream_options) {
+            (Some(true), options) => {
+                Ok(Some(options.as_ref().map_or(StreamUsage::Never, StreamOptions::usage)))
+            }
+            (_, Some(_)) => Err(ApiError::invalid("stream_options", "needs stream to be true")),
+            (_, None) => Ok(None),
+        }
+    }
+
     fn apply(self, request: &mut Request) -> Result<(), ApiError> {
         let defaults = Sampling::default();
         let bias = |(token, bias): (String, f32)| match token.parse() {
@@ -266,9 +156,13 @@ impl Common {
             self.include_stop_str_in_output.unwrap_or(request.include_stop_str_in_output);
         request.ignore_eos = self.ignore_eos.unwrap_or(request.ignore_eos);
         request.skip_special_tokens = self.skip_special_tokens.unwrap_or(request.skip_special_tokens);
-        request.add_special_tokens = self.add_special_tokens;
+        Ok(())
+    }
+}
 
-        let Game {
+impl Game {
+    fn apply(self, request: &mut Request) {
+        let Self {
             mode,
             prior,
             direction,
@@ -277,21 +171,10 @@ impl Common {
             epsilon,
             chunk_size,
             max_attempts,
-            cue,
             flag_below,
             on_flag,
-            trace,
-            sources,
-            documents,
-        } = self.game.unwrap_or_default();
-        for (param, wanted) in [
-            ("game.sources", sources == Some(true)),
-            ("game.documents", documents.is_some_and(|ranges| !ranges.is_empty())),
-        ] {
-            if wanted {
-                return Err(ApiError::invalid(param, "is not supported by this release"));
-            }
-        }
+            ..
+        } = self;
         request.game = Overrides {
             mode,
             prior,
@@ -304,10 +187,29 @@ impl Common {
             flag_below,
             on_flag,
         };
-        request.cue = cue;
-        request.trace = trace.unwrap_or(request.trace);
-        Ok(())
+        request.cue = self.cue;
+        request.trace = self.trace.unwrap_or(request.trace);
+        request.sources = self.sources.unwrap_or(request.sources);
+        let span = |Document { message, start, end }| Span { message, start, end };
+        request.documents = self.documents.map(|documents| documents.into_iter().map(span).collect());
     }
+}
+
+fn score(body: Score) -> Result<Request, ApiError> {
+    let prompt = match (body.prompt, body.messages) {
+        (Some(OnePrompt::Text(text)), None) => Prompt::Text(text),
+        (Some(OnePrompt::Tokens(tokens)), None) => Prompt::Tokens(tokens),
+        (None, Some(messages)) => conversation(messages, body.chat_template_kwargs)?,
+        _ => return Err(ApiError::invalid("prompt", "or messages is required, but not both")),
+    };
+    let response = body.response.ok_or_else(|| ApiError::invalid("response", "is required"))?;
+    // Some end tokens are ordinary text, and the whole response is to be read.
+    Ok(Request { response: Some(Response::Text(response)), ignore_eos: true, ..Request::new(prompt) })
+}
+
+fn conversation(messages: Vec<ChatMessage>, kwargs: Option<Map<String, Value>>) -> Result<Prompt, ApiError> {
+    let messages = messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?;
+    Ok(Prompt::Chat { messages, template_kwargs: kwargs.unwrap_or_default() })
 }
 
 fn completions(body: Completions) -> Request {
@@ -328,7 +230,7 @@ fn completions(body: Completions) -> Request {
 
 fn chat(body: Chat) -> Result<Request, ApiError> {
     let messages = body.messages.ok_or_else(|| ApiError::invalid("messages", "is required"))?;
-    let messages = messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?;
+    let prompt = conversation(messages, body.chat_template_kwargs)?;
     let logprobs = match (body.logprobs, body.top_logprobs.unwrap_or(0)) {
         (Some(true), count @ 0..=Request::MAX_LOGPROBS) => Some(count),
         (Some(true), _) => {
@@ -340,13 +242,7 @@ fn chat(body: Chat) -> Result<Request, ApiError> {
         (_, 0) => None,
         _ => return Err(ApiError::invalid("top_logprobs", "needs logprobs to be true")),
     };
-    Ok(Request {
-        logprobs,
-        ..Request::new(Prompt::Chat {
-            messages,
-            template_kwargs: body.chat_template_kwargs.unwrap_or_default(),
-        })
-    })
+    Ok(Request { logprobs, ..Request::new(prompt) })
 }
 
 fn message((index, message): (usize, ChatMessage)) -> Result<Message, ApiError> {

@@ -1,144 +1,119 @@
-//! Routes, the API key, and shutting down.
+//! Routes, and the layers around them.
 
-use std::io::{self, Read};
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
-use axum::body::Bytes;
-use axum::extract::rejection::{BytesRejection, PathRejection};
-use axum::extract::{DefaultBodyLimit, Path, Request, State};
-use axum::http::{StatusCode, header};
-use axum::middleware::{self, Next};
+use axum::body::Body;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::{HeaderName, Method, StatusCode, header};
+use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
-use axum::{Json, Router};
-use serde_json::{Value, json};
-use subtle::ConstantTimeEq;
-use tokio::net::TcpListener;
+use axum::{Extension, Json, Router};
+use tower_http::catch_panic::CatchPanicLayer;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use crate::{Api, ApiError, Endpoint, stream};
+use crate::auth::{self, Tenant};
+use crate::metrics::{Meter, Metrics};
+use crate::upload::{Uploads, parse_json};
+use crate::{Api, ApiError, Config, Endpoint, Origin, openapi, stream, trace, web, wire};
 
-const MAX_BODY_BYTES: usize = 16 << 20;
-/// Time for the last errors to reach their clients.
-const FLUSH: Duration = Duration::from_millis(500);
+type App = State<Arc<Shared>>;
 
-/// Serves until `stop` returns, then lets running requests finish until `deadline` does. Those that
-/// are left get an error. It fails if the engine dies.
-pub async fn serve(
+struct Shared {
     api: Api,
-    api_key: Option<String>,
-    listener: TcpListener,
-    stop: impl Future<Output = ()>,
-    deadline: impl Future<Output = ()>,
-) -> io::Result<()> {
-    let (stop_tx, stop_rx) = tokio::sync::oneshot::channel::<()>();
-    // Frames are small, and each should leave at once.
-    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-    let server = axum::serve(listener, router(api.clone(), api_key))
-        .with_graceful_shutdown(async { stop_rx.await.unwrap_or_default() });
-    let shut_down = async {
-        tokio::select! {
-            () = stop => {}
-            () = api.engine().stopped() => {}
-        }
-        drop(stop_tx);
-        tokio::select! {
-            () = deadline => {}
-            () = api.engine().stopped() => {}
-        }
-        api.close();
-        tokio::time::sleep(FLUSH).await;
-    };
-    tokio::select! {
-        result = server => result?,
-        () = shut_down => {}
-    }
-    if api.engine().is_running() { Ok(()) } else { Err(io::Error::other("the engine has stopped")) }
+    metrics: Arc<Metrics>,
+    uploads: Uploads,
+    stopping: Arc<AtomicBool>,
 }
 
-fn router(api: Api, api_key: Option<String>) -> Router {
-    let mut v1 = Router::new()
-        .route("/v1/completions", post(|api, body| generate(Endpoint::Completions, api, body)))
-        .route("/v1/chat/completions", post(|api, body| generate(Endpoint::Chat, api, body)))
+pub fn router(api: Api, config: &Config, stopping: Arc<AtomicBool>) -> Router {
+    let metrics = Arc::new(Metrics::new(api.model_name(), api.engine().stats()));
+    let at = |endpoint| post(move |app, tenant, body| generate(endpoint, app, tenant, body));
+    let mut router = Router::new()
+        .route("/v1/completions", at(Endpoint::Completions))
+        .route("/v1/chat/completions", at(Endpoint::Chat))
+        .route("/v1/score", at(Endpoint::Score))
         .route("/v1/models", get(models))
         // A Hub id holds a slash.
-        .route("/v1/models/{*id}", get(model));
-    if let Some(key) = api_key {
-        v1 = v1.route_layer(middleware::from_fn_with_state(Arc::from(key), check_key));
-    }
-    v1.route("/health", get(health))
+        .route("/v1/models/{*id}", get(model))
+        // The routes after this are open.
+        .route_layer(from_fn_with_state(Arc::new(config.keys.clone()), auth::check))
+        .route("/health", get(health))
+        .route("/metrics", get(scrape))
+        .route("/openapi.json", get(|| async { Json(&*openapi::DOCUMENT) }))
+        .merge(web::router())
         .fallback(|| async {
             ApiError::new(StatusCode::NOT_FOUND, "there is no such route; the API is under /v1")
         })
         .method_not_allowed_fallback(|| async {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method")
         })
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(api)
+        .layer(CatchPanicLayer::custom(|_| ApiError::fault().into_response()))
+        .layer(from_fn_with_state(metrics.clone(), trace::trace));
+    if !config.allow_origins.is_empty() {
+        router = router.layer(cors(&config.allow_origins));
+    }
+    router.with_state(Arc::new(Shared { api, metrics, uploads: Uploads::new(config.idle), stopping }))
 }
 
-async fn check_key(State(key): State<Arc<str>>, request: Request, next: Next) -> Result<Response, ApiError> {
-    let given =
-        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    if given.is_some_and(|(scheme, given)| {
-        scheme.eq_ignore_ascii_case("bearer") && given.as_bytes().ct_eq(key.as_bytes()).into()
-    }) {
-        return Ok(next.run(request).await);
-    }
-    let message = "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\"";
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key"))
+fn cors(origins: &[Origin]) -> CorsLayer {
+    let origins = || origins.iter().map(|origin| origin.0.clone());
+    CorsLayer::new()
+        .allow_origin(if origins().any(|origin| origin == "*") {
+            AllowOrigin::any()
+        } else {
+            AllowOrigin::list(origins())
+        })
+        .allow_methods([Method::GET, Method::POST])
+        // OpenAI's SDK sends a dozen of its own.
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([header::RETRY_AFTER, HeaderName::from_static(trace::REQUEST_ID)])
 }
 
 async fn generate(
     endpoint: Endpoint,
-    State(api): State<Api>,
-    body: Result<Bytes, BytesRejection>,
+    State(app): App,
+    Extension(Tenant(tenant)): Extension<Tenant>,
+    body: Body,
 ) -> Result<Response, ApiError> {
-    let body = body.map_err(|rejection| {
-        ApiError::new(
-            rejection.status(),
-            format!("{rejection} (a body may have {} MiB)", MAX_BODY_BYTES >> 20),
-        )
-    })?;
-    let reply = tokio::task::spawn_blocking(move || api.submit(endpoint, &parse_json(&body)?));
-    let reply = reply.await.map_err(|_| {
-        ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the request could not be prepared")
-    })??;
+    let arrived = Instant::now();
+    let (upload, api, span) = (app.uploads.read(body).await?, app.api.clone(), tracing::Span::current());
+    // Parsing and tokenizing take time. The upload keeps its room until they are done.
+    let submit = move || span.in_scope(|| api.submit_for(tenant, endpoint, &parse_json(upload.bytes())?));
+    let mut reply = tokio::task::spawn_blocking(submit).await.map_err(|_| ApiError::fault())??;
+    reply.meter = Some(Meter::new(app.metrics.clone(), &reply, tenant, arrived));
     if reply.stream.is_some() {
-        return Ok(stream::respond(reply));
+        return Ok(stream::respond(reply).await);
     }
     Ok(([(header::CONTENT_TYPE, "application/json")], reply.collect().await?).into_response())
 }
 
-/// A body is often a file that an editor saved, so a byte-order mark is honoured.
-fn parse_json(body: &[u8]) -> Result<Value, ApiError> {
-    let mut text = String::new();
-    let json = encoding_rs_io::DecodeReaderBytes::new(body)
-        .read_to_string(&mut text)
-        .and_then(|_| Ok(serde_json::from_str(&text)?));
-    json.map_err(|error| {
-        ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not valid JSON: {error}"))
-    })
-}
-
-async fn models(State(api): State<Api>) -> Json<Value> {
-    Json(json!({"object": "list", "data": [api.model_card()]}))
+async fn models(State(app): App) -> Json<wire::Models> {
+    Json(wire::Models { object: "list", data: vec![app.api.model_card()] })
 }
 
 async fn model(
-    State(api): State<Api>,
+    State(app): App,
     id: Result<Path<String>, PathRejection>,
-) -> Result<Json<Value>, ApiError> {
+) -> Result<Json<wire::Model>, ApiError> {
     let Path(id) = id.map_err(|rejection| ApiError::new(rejection.status(), rejection.to_string()))?;
-    api.check_model(&id)?;
-    Ok(Json(api.model_card()))
+    app.api.check_model(&id)?;
+    Ok(Json(app.api.model_card()))
 }
 
-async fn health(State(api): State<Api>) -> Result<Json<Value>, ApiError> {
-    if api.engine().is_running() {
-        Ok(Json(json!({"status": "ok"})))
-    } else {
-        Err(game_engine::Error::Stopped.into())
+async fn health(State(app): App) -> Result<Json<wire::Health>, ApiError> {
+    if !app.api.engine().is_running() {
+        return Err(game_engine::Error::Stopped.into());
     }
+    if app.stopping.load(Ordering::Relaxed) {
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down"));
+    }
+    Ok(Json(wire::Health { status: "ok" }))
+}
+
+async fn scrape(State(app): App) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], app.metrics.render(app.api.engine().stats()))
 }

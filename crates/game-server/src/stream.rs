@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 
 use crate::request::StreamUsage;
 use crate::wire::{Choice, Content};
@@ -17,7 +17,11 @@ enum State {
     Ended,
 }
 
-pub fn respond(reply: Reply) -> Response {
+/// How long headers wait for the first frame. Go's proxies, Traefik among them, now and then cut a
+/// reply whose headers come back before they have finished with the request's body.
+const HOLD: Duration = Duration::from_millis(250);
+
+pub async fn respond(reply: Reply) -> Response {
     let frames = stream::unfold(State::Open { reply: Box::new(reply), started: false }, |state| async {
         match state {
             State::Open { mut reply, started } => Some(match reply.next_part().await {
@@ -29,7 +33,9 @@ pub fn respond(reply: Reply) -> Response {
                         State::Open { reply, started: true },
                     )
                 }
-                Some(Err(error)) => (Ok(frame(&error.body().to_string())), State::Failed(error)),
+                Some(Err(error)) => {
+                    (Ok(frame(&serde_json::json!(error.body()).to_string())), State::Failed(error))
+                }
                 None => (Ok(usage_frame(&reply) + "data: [DONE]\n\n"), State::Ended),
             }),
             // Some clients take any clean end for success, so the body is cut once the error is on its way.
@@ -40,6 +46,8 @@ pub fn respond(reply: Reply) -> Response {
             State::Ended => None,
         }
     });
+    let mut frames = Box::pin(frames.peekable());
+    let _ = tokio::time::timeout(HOLD, frames.as_mut().peek()).await;
     let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
     // nginx buffers a response unless it is told not to.
     (headers, [("x-accel-buffering", "no")], Body::from_stream(frames)).into_response()
@@ -50,7 +58,7 @@ fn role_frames(reply: &Reply) -> String {
     let role_frame = |index| {
         let mut body = reply.body(Vec::new());
         let content = Content::Delta { role: Some("assistant"), content: String::new() };
-        body.choices.push(Choice { index, content, logprobs: None, finish_reason: None });
+        body.choices = Some(vec![Choice { index, content, logprobs: None, finish_reason: None }]);
         frame(&body.to_json())
     };
     (0..choices).map(role_frame).collect()

@@ -1,17 +1,21 @@
 //! Reply bodies. A stream's frames and a plain reply share one shape.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Completion")]
 pub struct Body {
     pub id: String,
     pub object: &'static str,
     pub created: u64,
     pub model: String,
-    pub choices: Vec<Choice>,
+    /// A score has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub choices: Option<Vec<Choice>>,
     /// A stream that ends with usage has a null here until then. Other streams leave it out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Option<Usage>>,
@@ -19,7 +23,7 @@ pub struct Body {
     pub game: Option<Game>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Choice {
     pub index: usize,
     #[serde(flatten)]
@@ -28,7 +32,7 @@ pub struct Choice {
     pub finish_reason: Option<&'static str>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Content {
     Text(String),
@@ -44,7 +48,7 @@ pub enum Content {
     },
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(untagged)]
 pub enum Logprobs {
     Completions {
@@ -59,21 +63,21 @@ pub enum Logprobs {
     },
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct ChatLogprob {
     #[serde(flatten)]
     pub chosen: TokenLogprob,
     pub top_logprobs: Vec<TokenLogprob>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct TokenLogprob {
     pub token: String,
     pub logprob: f64,
     pub bytes: Vec<u8>,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
 pub struct Usage {
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
@@ -81,12 +85,12 @@ pub struct Usage {
     pub prompt_tokens_details: PromptTokensDetails,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
 pub struct PromptTokensDetails {
     pub cached_tokens: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Game {
     pub chunks: Vec<Chunk>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -97,30 +101,92 @@ pub struct Game {
     pub warnings: BTreeSet<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Answer {
     pub choice: usize,
     pub score: f32,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Chunk {
     pub choice: usize,
     pub index: usize,
     pub text: String,
     pub token_ids: Vec<u32>,
+    /// The probability that it is faithful.
     pub score: f32,
     pub flagged: bool,
     pub attempts: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tries: Option<Vec<Try>>,
+    /// Best first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sources: Option<Vec<Source>>,
 }
 
-#[derive(Serialize)]
+/// A sentence that a chunk drew on, in Unicode code points.
+#[derive(Serialize, JsonSchema)]
+pub struct Source {
+    /// For chat, the index of the message that it is in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<usize>,
+    pub start: usize,
+    pub end: usize,
+    pub weight: f32,
+}
+
+#[derive(Serialize, JsonSchema)]
 pub struct Try {
     pub text: String,
     pub raw_score: f32,
     pub kept: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Models {
+    pub object: &'static str,
+    pub data: Vec<Model>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Model {
+    pub id: String,
+    pub object: &'static str,
+    pub created: u64,
+    pub owned_by: &'static str,
+    pub max_model_len: usize,
+    /// The settings of a request that changes none.
+    pub game: Map<String, Value>,
+    /// Null where the server has no profile.
+    pub game_profile: Option<Profile>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Profile {
+    /// For each mode that scores, the settings of a request that names only that.
+    pub modes: BTreeMap<String, Map<String, Value>>,
+    /// Whether `game.sources` can be asked for.
+    pub sources: bool,
+    /// Whether `/v1/score` can be used.
+    pub score: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Health {
+    pub status: &'static str,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Failure<'a> {
+    pub error: Error<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Error<'a> {
+    pub message: &'a str,
+    pub r#type: &'static str,
+    pub param: Option<&'a str>,
+    pub code: Option<&'static str>,
 }
 
 impl Body {

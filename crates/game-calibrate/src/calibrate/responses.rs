@@ -35,7 +35,7 @@ impl Run<'_> {
                 samples.push(sample, is_held_out(step, training.len().div_ceil(BATCH)));
             }
         }
-        let Fitted { detector, ablations, .. } = samples.fit("responses", &self.model, self.features)?;
+        let Fitted { detector, ablations } = samples.fit("responses", &self.model, self.features)?;
         self.record_ablations("response", ablations);
         let mut scores = Vec::new();
         for (step, rows) in validation.chunks(BATCH).enumerate() {
@@ -54,7 +54,8 @@ impl Run<'_> {
 
     /// Widens `lengths` to cover the prompts.
     fn read(&mut self, name: &str, rows: &[Row], lengths: &mut [usize; 2]) -> anyhow::Result<Vec<Sample>> {
-        let cases = rows.iter().map(|row| self.cases.fixed(row, None)).collect::<anyhow::Result<Vec<_>>>()?;
+        let cases =
+            rows.iter().map(|row| self.cases.for_response(row)).collect::<anyhow::Result<Vec<_>>>()?;
         super::widen(lengths, &cases);
         let engine = self.engine.with_profile(blank(&self.model, self.features, &[]))?;
         let samples: Vec<Sample> = self.journal.entry(name, || {

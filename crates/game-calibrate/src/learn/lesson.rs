@@ -134,12 +134,12 @@ impl Teacher<'_> {
             let logprobs = |read: Answer| read.tokens.into_iter().filter_map(|token| token.logprob).collect();
             let plain: Vec<_> = reads.by_ref().take(objective.responses.len()).map(logprobs).collect();
             let responses: Vec<_> = objective.responses.iter().cloned().map(Response::Tokens).collect();
-            let end_tokens = engine.end_tokens().to_vec();
+            let (end_tokens, gold_weight) = (engine.end_tokens().to_vec(), learner.gold_weight());
             lesson.gradients.push(engine.gradient(
                 &case.request,
                 &responses,
                 edit.clone(),
-                move |edited| objective.pulls(&plain, &edited, &end_tokens),
+                move |edited| objective.pulls(&plain, &edited, &end_tokens, gold_weight),
             )?);
         }
         Ok(lesson)

@@ -21,9 +21,6 @@ const BETA: f32 = 0.3;
 const HINGE: f32 = 1.5;
 /// Per token, of the divergence from the plain model, beside advantages of about 0.5.
 const ANCHOR: f32 = 0.04;
-/// The weight of a gold answer's tokens. Whole answers differ mostly in wording, so the gradient that
-/// compares them is mostly noise. That of these few tokens points the same way, with five times the signal.
-const GOLD: f32 = 4.0;
 /// The weight of a sentence's end on the chance of stopping there.
 const STOP: f32 = 2.0;
 /// Added to the log-odds of stopping before an unsupported sentence, and taken from them before a supported one.
@@ -83,7 +80,9 @@ impl Objective {
             _ => None,
         };
         let golds: Vec<_> = candidates.iter().enumerate().filter_map(gold).collect();
-        if golds.is_empty() && candidates.iter().all(|other| other.measures.right == candidates[0].measures.right) {
+        if golds.is_empty()
+            && candidates.iter().all(|other| other.measures.right == candidates[0].measures.right)
+        {
             return Self::default();
         }
         let (mut objective, mut rewards) = (Self { golds, ..Self::default() }, Vec::new());
@@ -148,7 +147,13 @@ impl Objective {
     }
 
     /// Takes each token's log-probabilities under the plain model and under the edit.
-    pub fn pulls(&self, plain: &[Vec<Logprobs>], edited: &[Vec<f32>], end_tokens: &[u32]) -> Vec<Pull> {
+    pub fn pulls(
+        &self,
+        plain: &[Vec<Logprobs>],
+        edited: &[Vec<f32>],
+        end_tokens: &[u32],
+        gold_weight: f32,
+    ) -> Vec<Pull> {
         let gain = |Term { response, tokens, .. }: &Term| {
             tokens.clone().map(|i| edited[*response][i] - plain[*response][i].chosen).sum::<f32>()
         };
@@ -175,7 +180,7 @@ impl Objective {
                 .for_each(|pull| pull.weight += term.advantage * unmet);
         }
         for (response, tokens) in &self.golds {
-            let weight = GOLD / self.golds.len() as f32;
+            let weight = gold_weight / self.golds.len() as f32;
             pulls[*response][tokens.clone()].iter_mut().for_each(|pull| pull.weight += weight);
         }
         // Draws seldom show the other side of this choice, so it is pulled on directly. Where the plain
@@ -237,7 +242,7 @@ mod tests {
             .zip(gains)
             .map(|(ids, gain)| vec![gain / ids.len() as f32 - 1.0; ids.len()])
             .collect();
-        objective.pulls(&plain, &edited, &[99])
+        objective.pulls(&plain, &edited, &[99], 4.0)
     }
 
     #[test]
@@ -262,7 +267,7 @@ mod tests {
     #[test]
     fn the_first_gold_string_of_each_right_answer_is_pulled_up() {
         let pulls = pulls([("in Rome, Rome", None), ("ROME", None)], false, [0.0; 2]);
-        let pulled = (0..pulls.len()).filter(|&token| pulls[token].weight == GOLD / 2.0);
+        let pulled = (0..pulls.len()).filter(|&token| pulls[token].weight == 2.0);
         assert_eq!(pulled.collect::<Vec<_>>(), [3, 4, 5, 6, 14, 15, 16, 17]);
     }
 

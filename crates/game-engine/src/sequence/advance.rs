@@ -8,17 +8,25 @@ use crate::blocks::Blocks;
 use crate::pass::Pass;
 use crate::{Chunk, Delta, Echo, Error, Event, Finish, FinishReason, Token, Try};
 
+/// What the model made of one row.
+pub struct Outcome<'a> {
+    pub row: &'a Row,
+    pub picked: Option<Picked>,
+    pub reading: Reading,
+    pub masses: &'a [f32],
+}
+
 impl Sequence {
     /// Takes the results of pass `index`'s rows, up to the first that no longer applies, and returns
     /// how many it took. Early passes must come before the active one, which may end the chunk.
     pub fn advance<'a>(
         &mut self,
         index: usize,
-        results: impl Iterator<Item = (&'a Row, Option<Picked>, Reading)>,
+        results: impl Iterator<Item = Outcome<'a>>,
         blocks: &mut Blocks,
     ) -> usize {
         let (was_prefilling, mut taken) = (self.is_prefilling(), 0);
-        for (row, picked, reading) in results {
+        for Outcome { row, picked, reading, masses } in results {
             let pass = &mut self.passes[index];
             if self.finished || row.token != pass.tokens[pass.cached] {
                 break;
@@ -34,7 +42,7 @@ impl Sequence {
                     self.echo.iter_mut().zip(logprobs).for_each(|(scored, logprobs)| scored.push(logprobs));
                 }
                 picked => {
-                    if !self.take(index, picked, reading, blocks) {
+                    if !self.take(index, picked, reading, masses, blocks) {
                         break;
                     }
                 }
@@ -52,6 +60,7 @@ impl Sequence {
         index: usize,
         picked: Option<Picked>,
         mut reading: Reading,
+        masses: &[f32],
         blocks: &mut Blocks,
     ) -> bool {
         self.send_echo();
@@ -64,6 +73,7 @@ impl Sequence {
             reading.logprob = logprobs.as_ref().map_or(0.0, |logprobs| logprobs.chosen);
             if pass.reread_end.is_none() {
                 pass.push(&self.choice, token, logprobs);
+                pass.add_masses(masses);
             }
         }
         if self.guard.is_none() {
@@ -130,6 +140,11 @@ impl Sequence {
             attempts: attempts.len(),
             tries: job.request.trace.then(|| tries.collect()),
             features: job.request.features.then_some(features),
+            sources: self
+                .choice
+                .sources
+                .as_ref()
+                .map(|sources| sources.rank(&attempts[kept].masses, job.request.features)),
         };
         self.chunks += 1;
         self.chunks_retried += usize::from(attempts.len() > 1);
@@ -153,7 +168,7 @@ impl Sequence {
         let mut kept = self.passes.swap_remove(index);
         self.drop_passes(0, blocks);
         self.edits.extend(kept.plan.edit.take().map(|edit| (self.accepted - 1..kept.cached, edit)));
-        self.accepted = kept.tokens.len();
+        (self.accepted, self.suspect) = (kept.tokens.len(), false);
         self.detokenizer = std::mem::take(&mut kept.detokenizer);
         let (tokens, table) = (std::mem::take(&mut kept.tokens), std::mem::take(&mut kept.table));
         self.begin_chunk(Pass { tokens, table, cached: kept.cached, ..Pass::default() });

@@ -1,16 +1,18 @@
 //! Turns a prompt into tokens, and finds where its context ends and its cue begins.
 
-use std::collections::HashSet;
+use std::ops::Range;
 
 use game_model::ModelFiles;
 use serde_json::{Map, Value};
 
+use super::chat::{Chat, unused_mark};
 use super::output::{Detokenizer, Stops};
+use super::sentences::{self, Passage, Tokenized};
 use super::template::ChatTemplate;
 use super::tokenizer::{Spanned, Tokenizer};
 use super::vocabulary::Vocabulary;
 use crate::request::check_tokens;
-use crate::{Error, Message, Prompt, Request, Response};
+use crate::{Error, Message, Prompt, Request, Response, Span};
 
 pub struct Encoded {
     pub tokens: Vec<u32>,
@@ -18,6 +20,15 @@ pub struct Encoded {
     pub context_len: usize,
     /// For `echo`: the prompt's text, and each token's offset in code points.
     pub echo: Option<(String, Vec<usize>)>,
+    /// For `sources`: the candidates, each with its tokens.
+    pub sentences: Vec<(Span, Range<usize>)>,
+}
+
+/// A response, which decides every token.
+pub struct Forced {
+    pub tokens: Vec<u32>,
+    /// Each token's part of a response that came as text. Decoding could add a space, or normalize it.
+    pub pieces: Option<Vec<String>>,
 }
 
 pub struct Frontend {
@@ -67,7 +78,7 @@ impl Frontend {
         };
         let template = template.map(compile).transpose()?;
         let mut frontend = Self { tokenizer, template, template_cue: Default::default(), eos_tokens };
-        if let Ok((text, cue_start, _)) = frontend.render(&[Message::new("user", "x")], &Map::new())
+        if let Ok(Chat { text, cue_start, .. }) = frontend.chat(&[Message::new("user", "x")], &Map::new())
             && let Ok(tokens) = frontend.tokenizer.encode(&text, None, false)
         {
             let cue = &tokens[context_len(&tokens, cue_start)..];
@@ -82,31 +93,28 @@ impl Frontend {
 
     /// A prompt far over `limit` tokens is refused here. The exact check is the caller's.
     pub fn encode(&self, prompt: &Prompt, request: &Request, limit: usize) -> Result<Encoded, Error> {
-        let param = prompt.param();
-        let cue = request.cue.as_deref();
-        let encode_text = |text: &str, cue_start: usize, mark: Option<char>, add_special_tokens: bool| {
-            let tokens = self.tokenize(
-                param,
-                text,
-                mark,
-                request.add_special_tokens.unwrap_or(add_special_tokens),
-                limit,
-            )?;
-            Ok::<_, Error>(Encoded {
-                context_len: context_len(&tokens, cue_start),
-                echo: request.echo.then(|| echo_text(text, mark, &tokens)),
-                tokens: tokens.into_iter().map(|(id, _)| id).collect(),
-            })
+        let (param, cue) = (prompt.param(), request.cue.as_deref());
+        let tokenize = |text: &str, mark, add_special_tokens| {
+            self.tokenize(param, text, mark, request.add_special_tokens.unwrap_or(add_special_tokens), limit)
         };
-        let encoded = match prompt {
+        let (chat, decoded);
+        let (text, tokens, context_len, chat) = match prompt {
             Prompt::Text(text) => {
                 let context = match cue {
                     Some(cue) => text.strip_suffix(cue).ok_or_else(not_a_suffix)?,
                     None => text.strip_suffix(&self.template_cue.0).unwrap_or(text),
                 };
-                encode_text(text, context.len(), None, true)?
+                let tokens = tokenize(text, None, true)?;
+                let context_len = context_len(&tokens, context.len());
+                (text, tokens, context_len, None)
             }
-            Prompt::Tokens(tokens) => self.adopt(tokens, cue, request.echo)?,
+            Prompt::Tokens(ids) => {
+                check_length(param, limit, Some(ids.len()).filter(|&len| len > 2 * limit))?;
+                check_tokens(param, ids, self.vocabulary().len())?;
+                let tokens;
+                (decoded, tokens) = self.decode(ids);
+                (&decoded, tokens, self.context_of_tokens(ids, cue)?, None)
+            }
             Prompt::Chat { .. } if cue.is_some() => {
                 return Err(Error::invalid(
                     "game.cue",
@@ -114,32 +122,57 @@ impl Frontend {
                 ));
             }
             Prompt::Chat { messages, template_kwargs } => {
-                let (text, cue_start, mark) = self.render(messages, template_kwargs)?;
-                encode_text(&text, cue_start, Some(mark), false)?
-            }
-        };
-        if encoded.tokens.is_empty() {
-            return Err(Error::invalid(param, "has no tokens, and this model adds none to start from"));
-        }
-        check_tokens(param, &encoded.tokens, self.vocabulary().len())?;
-        Ok(encoded)
-    }
-
-    pub fn encode_response(&self, response: &Response, limit: usize) -> Result<Vec<u32>, Error> {
-        let tokens = match response {
-            Response::Tokens(tokens) => tokens.clone(),
-            Response::Text(text) => {
-                let mark = unused_mark("response", text)?;
-                let spanned =
-                    self.tokenize("response", &self.tokenizer.escape(text, mark), Some(mark), false, limit)?;
-                spanned.into_iter().map(|(id, _)| id).collect()
+                // Rendering takes time for each message, and each takes a token.
+                check_length(param, limit, Some(messages.len()).filter(|&len| len > limit))?;
+                chat = self.chat(messages, template_kwargs)?;
+                let tokens = tokenize(&chat.text, Some(chat.mark), false)?;
+                let context_len = context_len(&tokens, chat.cue_start);
+                (&chat.text, tokens, context_len, Some(&chat))
             }
         };
         if tokens.is_empty() {
+            return Err(Error::invalid(param, "has no tokens, and this model adds none to start from"));
+        }
+        check_tokens(param, tokens.iter().map(|(id, _)| id), self.vocabulary().len())?;
+
+        let (mark, mut sentences) = (chat.map(|chat| chat.mark), Vec::new());
+        if request.sources {
+            let start = Some(text.len() - text.trim_start().len());
+            let whole = || Ok(vec![Passage { message: None, text, start, trusted: true }]);
+            let passages = chat.map_or_else(whole, Chat::passages)?;
+            let tokenized = Tokenized { text, mark, tokens: &tokens[..context_len] };
+            sentences = sentences::find(&self.tokenizer, tokenized, &passages, request.documents.as_deref())?;
+        }
+        Ok(Encoded {
+            context_len,
+            sentences,
+            echo: request.echo.then(|| echo_text(text, mark, &tokens)),
+            tokens: tokens.into_iter().map(|(id, _)| id).collect(),
+        })
+    }
+
+    pub fn encode_response(&self, response: &Response, limit: usize) -> Result<Forced, Error> {
+        let forced = match response {
+            Response::Tokens(tokens) => Forced { tokens: tokens.clone(), pieces: None },
+            Response::Text(text) => {
+                let mark = unused_mark("response", text)?;
+                let text = self.tokenizer.escape(text, mark);
+                let tokens = self.tokenize("response", &text, Some(mark), false, limit)?;
+                // Each piece runs on to the next token's start, so that nothing is lost between them.
+                let (starts, mut done) =
+                    (tokens.iter().skip(1).map(|(_, span)| span.map_or(0, |(start, _)| start)), 0);
+                let pieces = starts.chain([text.len()]).map(|end| {
+                    let end = text.floor_char_boundary(end).max(done);
+                    text[std::mem::replace(&mut done, end)..end].replace(mark, "")
+                });
+                Forced { pieces: Some(pieces.collect()), tokens: tokens.iter().map(|(id, _)| *id).collect() }
+            }
+        };
+        if forced.tokens.is_empty() {
             return Err(Error::invalid("response", "must not be empty"));
         }
-        check_tokens("response", &tokens, self.vocabulary().len())?;
-        Ok(tokens)
+        check_tokens("response", &forced.tokens, self.vocabulary().len())?;
+        Ok(forced)
     }
 
     fn tokenize(
@@ -149,22 +182,15 @@ impl Frontend {
         mark: Option<char>,
         add_special_tokens: bool,
         limit: usize,
-    ) -> Result<Spanned, Error> {
-        if let Some(count) = self.tokenizer.far_over(text, limit) {
-            let what = if param == "response" { param } else { "prompt" };
-            return Err(Error::ContextLength {
-                param,
-                limit,
-                problem: format!("the {what} has at least {count}"),
-            });
-        }
+    ) -> Result<Vec<Spanned>, Error> {
+        check_length(param, limit, self.tokenizer.far_over(text, limit))?;
         let tokens = self.tokenizer.encode(text, mark, add_special_tokens);
         tokens.map_err(|error| Error::invalid(param, format!("cannot be tokenized: {error}")))
     }
 
-    fn adopt(&self, tokens: &[u32], cue: Option<&str>, echo: bool) -> Result<Encoded, Error> {
+    /// How many of `tokens` come before the cue.
+    fn context_of_tokens(&self, tokens: &[u32], cue: Option<&str>) -> Result<usize, Error> {
         let vocabulary = self.vocabulary();
-        check_tokens("prompt", tokens, vocabulary.len())?;
         let mut context = tokens;
         match cue {
             None => context = tokens.strip_suffix(self.template_cue.1.as_slice()).unwrap_or(tokens),
@@ -181,89 +207,37 @@ impl Frontend {
                 }
             }
         }
-        let echo = echo.then(|| {
-            let (mut text, mut offsets, mut decoder) =
-                (String::new(), Vec::new(), Detokenizer::new(vocabulary.strips_first_space, 0));
-            for (index, &token) in tokens.iter().enumerate() {
-                offsets.push(decoder.offset());
-                decoder.push(vocabulary.bytes(token), Stops::NONE, index + 1 == tokens.len(), &mut text);
-            }
-            (text, offsets)
-        });
-        Ok(Encoded {
-            tokens: tokens.to_vec(),
-            context_len: context.len().min(tokens.len().saturating_sub(1)),
-            echo,
-        })
+        Ok(context.len().min(tokens.len().saturating_sub(1)))
     }
 
-    /// The rendered chat, the byte at which its cue starts, and the mark that escapes its control tokens.
-    fn render(
-        &self,
-        messages: &[Message],
-        kwargs: &Map<String, Value>,
-    ) -> Result<(String, usize, char), Error> {
-        let refuse = |problem: String| Error::invalid("messages", problem);
-        let template = self.template.as_ref().ok_or_else(|| {
-            refuse("cannot be used: this model has no chat template, so send a prompt".into())
-        })?;
-        if messages.is_empty() {
-            return Err(refuse("must not be empty".into()));
-        }
-        let mark = unused_mark("messages", &serde_json::json!([messages, kwargs]).to_string())?;
-        let escape = |text: &str| self.tokenizer.escape(text, mark);
-        let escaped = |message: &Message| Message {
-            role: escape(&message.role),
-            content: escape(&message.content),
-            name: message.name.as_deref().map(escape),
+    /// The tokens' text, and where each is in it.
+    fn decode(&self, ids: &[u32]) -> (String, Vec<Spanned>) {
+        let vocabulary = self.vocabulary();
+        let (mut text, mut decoder) = (String::new(), Detokenizer::new(vocabulary.strips_first_space, 0));
+        let spanned = |(index, &id): (usize, &u32)| {
+            let start = text.len();
+            decoder.push(vocabulary.bytes(id), Stops::NONE, index + 1 == ids.len(), &mut text);
+            // The start of a character is in that character, though it adds no text.
+            (id, Some((start, text.len().max(start + 1))))
         };
-        let mut messages: Vec<_> = messages.iter().map(escaped).collect();
-        let kwargs = escape_object(kwargs, &escape);
-        let render = |messages: &[Message]| {
-            template.render(messages, &kwargs).map_err(|error| {
-                refuse(format!(
-                    "were refused by the model's chat template: {}",
-                    error.detail().unwrap_or(&error.to_string())
-                ))
-            })
-        };
-        let text = render(&messages)?;
+        let tokens = ids.iter().enumerate().map(spanned).collect();
+        (text, tokens)
+    }
 
-        // Render again with each message's end labelled, to see what becomes of it.
-        let label = format!("{mark}{mark}{mark}");
-        for (index, message) in messages.iter_mut().enumerate() {
-            message.content += &format!(".{label}{index}{label}");
-        }
-        let labelled = render(&messages)?;
-        let kept: HashSet<usize> =
-            labelled.split(&label).skip(1).step_by(2).filter_map(|index| index.parse().ok()).collect();
-        if let Some(index) = (0..messages.len()).find(|index| !kept.contains(index)) {
-            return Err(Error::invalid(
-                format!("messages[{index}]"),
-                format!(
-                    "would be left out by the model's chat template, which has no place there for the role {:?}",
-                    messages[index].role
-                ),
-            ));
-        }
-        let after = labelled.rsplit(&label).next().unwrap_or_default();
-        let cue_len: usize = after
-            .chars()
-            .rev()
-            .zip(text.chars().rev())
-            .take_while(|(a, b)| a == b)
-            .map(|(c, _)| c.len_utf8())
-            .sum();
-        let cue_start = text.len() - cue_len;
-        Ok((text, cue_start, mark))
+    fn chat<'a>(&'a self, messages: &'a [Message], kwargs: &Map<String, Value>) -> Result<Chat<'a>, Error> {
+        let template = self.template.as_ref().ok_or_else(|| {
+            Error::invalid("messages", "cannot be used: this model has no chat template, so send a prompt")
+        })?;
+        Chat::render(template, &self.tokenizer, messages, kwargs)
     }
 }
 
-/// A private-use character that `text` lacks, so that dropping it loses nothing.
-fn unused_mark(param: &str, text: &str) -> Result<char, Error> {
-    let used: HashSet<char> = text.chars().filter(|&c| c >= '\u{F0000}').collect();
-    let unused = ('\u{F0000}'..=char::MAX).find(|c| !used.contains(c));
-    unused.ok_or_else(|| Error::invalid(param, "must not use every private-use character"))
+/// Fails if there is a count of tokens that is known to be `over` the limit.
+fn check_length(param: &'static str, limit: usize, over: Option<usize>) -> Result<(), Error> {
+    let what = if param == "response" { param } else { "prompt" };
+    over.map_or(Ok(()), |count| {
+        Err(Error::ContextLength { param, limit, problem: format!("the {what} has at least {count}") })
+    })
 }
 
 fn not_a_suffix() -> Error {
@@ -271,12 +245,12 @@ fn not_a_suffix() -> Error {
 }
 
 /// A token that straddles the cue's start belongs to the cue.
-fn context_len(tokens: &Spanned, cue_start: usize) -> usize {
+fn context_len(tokens: &[Spanned], cue_start: usize) -> usize {
     let first_of_cue = tokens.iter().position(|(_, span)| span.is_some_and(|(_, end)| end > cue_start));
     first_of_cue.unwrap_or(tokens.len().saturating_sub(1))
 }
 
-fn echo_text(text: &str, mark: Option<char>, tokens: &Spanned) -> (String, Vec<usize>) {
+fn echo_text(text: &str, mark: Option<char>, tokens: &[Spanned]) -> (String, Vec<usize>) {
     let visible = || text.char_indices().filter(|&(_, c)| Some(c) != mark);
     let (mut starts, mut count) = (visible().map(|(start, _)| start).peekable(), 0);
     let offsets = tokens.iter().map(|(_, span)| {
@@ -286,17 +260,4 @@ fn echo_text(text: &str, mark: Option<char>, tokens: &Spanned) -> (String, Vec<u
         count
     });
     (visible().map(|(_, c)| c).collect(), offsets.collect())
-}
-
-fn escape_object(object: &Map<String, Value>, escape: &impl Fn(&str) -> String) -> Map<String, Value> {
-    object.iter().map(|(key, value)| (escape(key), escape_value(value, escape))).collect()
-}
-
-fn escape_value(value: &Value, escape: &impl Fn(&str) -> String) -> Value {
-    match value {
-        Value::String(text) => escape(text).into(),
-        Value::Array(items) => items.iter().map(|item| escape_value(item, escape)).collect(),
-        Value::Object(object) => escape_object(object, escape).into(),
-        other => other.clone(),
-    }
 }

@@ -1,5 +1,6 @@
 //! Encoding, with a way to keep users' text from becoming control tokens.
 
+use std::ops::Range;
 use std::path::Path;
 
 use aho_corasick::AhoCorasick;
@@ -14,8 +15,8 @@ pub struct Tokenizer {
     pub vocabulary: Vocabulary,
 }
 
-/// Tokens, each with the byte range that it came from. One that the tokenizer added has none.
-pub type Spanned = Vec<(u32, Option<(usize, usize)>)>;
+/// A token, with the byte range that it came from. One that the tokenizer added has none.
+pub type Spanned = (u32, Option<(usize, usize)>);
 
 impl Tokenizer {
     pub fn load(path: &Path, vocab_size: usize) -> Result<Self, Error> {
@@ -62,13 +63,20 @@ impl Tokenizer {
         escaped + &text[done..]
     }
 
+    /// The bytes of `text` that are no control token's.
+    pub fn between_controls(&self, text: &str) -> Vec<Range<usize>> {
+        let controls = self.control_tokens.find_iter(text).flat_map(|found| [found.start(), found.end()]);
+        let edges: Vec<_> = [0].into_iter().chain(controls).chain([text.len()]).collect();
+        edges.chunks(2).map(|pair| pair[0]..pair[1]).collect()
+    }
+
     /// The tokenizer's own pipeline, except that `mark` is dropped once control tokens have been found.
     pub fn encode(
         &self,
         text: &str,
         mark: Option<char>,
         add_special_tokens: bool,
-    ) -> tokenizers::Result<Spanned> {
+    ) -> tokenizers::Result<Vec<Spanned>> {
         let mut splits =
             self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
         if let Some(mark) = mark.filter(|&mark| text.contains(mark)) {

@@ -40,6 +40,7 @@ pub struct Attention<'a, T> {
     pub out: Shared<'a, f32>,
     /// Indexed by row, layer and head.
     pub stats: Shared<'a, HeadStats>,
+    pub masses: Shared<'a, f32>,
 }
 
 impl<T: Float> Attention<'_, T> {
@@ -118,6 +119,13 @@ impl<T: Float> Kernel for Task<'_, T> {
                 let slot =
                     unsafe { attention.stats.part((row * geometry.layers() + layer) * heads + head, 1) };
                 slot[0] = parts.stats(scores, *total);
+            }
+            if let Some((probe, place)) = batch.probe(row, layer * heads + head) {
+                // SAFETY: the same.
+                let masses = unsafe { attention.masses.part(place.start, place.len()) };
+                for (mass, span) in masses.iter_mut().zip(probe.spans()) {
+                    *mass = parts.sum(scores, span) / *total;
+                }
             }
         }
 

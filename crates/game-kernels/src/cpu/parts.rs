@@ -56,6 +56,13 @@ impl Parts {
         HeadEdit { decay: math::sum(&raw), flat, sink, sharpen }
     }
 
+    /// The sum of `weights` over the visible keys among those at `positions`.
+    #[inline(always)]
+    pub fn sum(&self, weights: &[f32], positions: Range<usize>) -> f32 {
+        let index = |position: usize| position.saturating_sub(self.first_key).min(weights.len());
+        math::sum(&weights[index(positions.start)..index(positions.end)])
+    }
+
     /// `weights` sum to `total`.
     #[inline(always)]
     pub fn stats(&self, weights: &[f32], total: f32) -> HeadStats {

@@ -10,6 +10,7 @@ use super::kernel::{Arg, Kernel, Launch, NONE, WARP, args};
 use super::matrix::{Format, Vector};
 use super::memory::{Buffer, Output};
 use super::plan::{PREFILL_MEMBERS, Plan, Query, RowData};
+use super::probe::Probes;
 use super::queue::{MAX_GRAPH_ROWS, Queue, bucket};
 use crate::{BLOCK_SIZE, Batch, Error, Geometry, Result};
 
@@ -58,6 +59,7 @@ pub struct Attention {
     partials: Buffer,
     stats: Output,
     fetched: Vec<HeadStats>,
+    pub probes: Probes,
     /// Each row's place in the cache, and its sines and cosines.
     slots: Arg,
     angles: Arg,
@@ -88,6 +90,7 @@ impl Attention {
                 rows.min(MAX_GRAPH_ROWS) * geometry.layers() * geometry.heads * STATS_WORDS,
             )?,
             fetched: Vec::new(),
+            probes: Probes::new(gpu)?,
             slots: Arg::Word(0),
             angles: Arg::Word(0),
             data: Vec::new(),
@@ -153,7 +156,7 @@ impl Attention {
 
         let words = self.scored.len() * self.stats_per_row() * STATS_WORDS;
         queue.fit_output(&mut self.stats, words)?;
-        Ok(())
+        self.probes.begin(queue, &self.geometry, batch, &self.data)
     }
 
     /// `qkv` is the address of the step's rows, in f32.
@@ -214,6 +217,7 @@ impl Attention {
             let args = with(args![partials, self.geometry.layers(), &self.stats.device]);
             queue.push(Launch::heads(Kernel::Merge, bucket(rows.len()), heads, args));
             self.stats.owed = self.scored.len() * self.stats_per_row() * STATS_WORDS;
+            self.probes.launch(queue, layer, &shared);
         }
         Ok(())
     }
@@ -250,6 +254,7 @@ impl Attention {
                 peak,
                 lookback,
             }));
+            self.probes.fetch(&self.fetched)?;
         }
         Ok(())
     }

@@ -31,6 +31,7 @@ pub enum Kernel {
     Prefill,
     Split,
     Merge,
+    Probe,
 }
 
 impl Kernel {
@@ -38,7 +39,9 @@ impl Kernel {
         match self {
             Self::SelectRows | Self::AddBias | Self::CopyBlocks | Self::Pick => self.to_string(),
             Self::Embed | Self::RmsNorm | Self::Swiglu | Self::Store => format!("{self}_{format}"),
-            Self::Prefill | Self::Split | Self::Merge => format!("{self}_{format}_{padded_dim}"),
+            Self::Prefill | Self::Split | Self::Merge | Self::Probe => {
+                format!("{self}_{format}_{padded_dim}")
+            }
         }
     }
 }
