@@ -10,16 +10,20 @@ use candle_nn::{AdamW, Optimizer, ParamsAdamW};
 use game_core::HeadEdit;
 
 pub use self::lesson::{Lesson, Teacher};
+use self::objective::Weights;
 use self::restraint::Restraint;
 use crate::case::{Case, Truth};
 
 const RATE: f64 = 0.045;
+/// Little momentum, so that the restraints act soon.
+const ADAM: ParamsAdamW = ParamsAdamW { lr: RATE, beta1: 0.8, beta2: 0.99, eps: 1e-8, weight_decay: 0.02 };
 /// The last share of the steps, over which the rate falls to 0.
 const COOLING: f64 = 0.6;
-/// The weight of a gold answer's tokens, before the cooling and during it. Whole answers differ mostly in
-/// wording, so the gradient that compares them is mostly noise. That of these few tokens points the same
-/// way, with five times the signal. Once it has been followed, so much of it would drown out the restraints.
-const GOLD: [f32; 2] = [4.0, 1.5];
+/// Whole answers differ mostly in wording, so the gradient that compares them is mostly noise. That of a
+/// gold answer's few tokens points the same way, with five times the signal, so it leads at first.
+const LEADING: Weights = Weights { gold: 4.0, anchor: 0.04, declines: [0.4, -0.06] };
+/// It also makes answers terse and summaries copy, and would drown out the restraints, so it ends with the cooling's start.
+const SETTLING: Weights = Weights { gold: 0.0, anchor: 0.025, declines: [0.2, -0.04] };
 /// `[decay, flat, sink, sharpen]` per unit of parameter. `decay` adds nothing to `sink`, and `sharpen` is potent.
 const COLUMNS: [f32; 4] = [0.0, 1.0, 1.0, 0.3];
 /// A prompt's gradient is cut to this many times the usual size, since a few are vast.
@@ -51,6 +55,8 @@ pub struct Learner {
     optimizer: AdamW,
     steps: usize,
     done: usize,
+    /// The optimizer's own steps.
+    warmth: f64,
     /// The sum of gradients' norms, and their count, both fading.
     norms: (f32, f32),
     /// By [`Task`].
@@ -60,14 +66,13 @@ pub struct Learner {
 impl Learner {
     pub fn new(heads: usize, steps: usize) -> anyhow::Result<Self> {
         let parameters = Var::zeros((heads, 4), candle_core::DType::F32, &Device::Cpu)?;
-        // Little momentum, so that the restraints act soon.
-        let settings = ParamsAdamW { lr: RATE, beta1: 0.8, beta2: 0.99, eps: 1e-8, weight_decay: 0.02 };
-        let optimizer = AdamW::new(vec![parameters.clone()], settings)?;
+        let optimizer = AdamW::new(vec![parameters.clone()], ADAM)?;
         Ok(Self {
             parameters,
             optimizer,
             steps,
             done: 0,
+            warmth: 0.0,
             norms: (0.0, 0.0),
             restraints: Task::ALL.map(Restraint::new),
         })
@@ -86,8 +91,8 @@ impl Learner {
         ((1.0 - self.done as f64 / self.steps as f64) / COOLING).min(1.0)
     }
 
-    fn gold_weight(&self) -> f32 {
-        GOLD[usize::from(self.heat() < 1.0)]
+    fn weights(&self) -> Weights {
+        if self.heat() < 1.0 { SETTLING } else { LEADING }
     }
 
     pub fn step(&mut self, lesson: &Lesson) -> anyhow::Result<()> {
@@ -107,12 +112,17 @@ impl Learner {
             }
         }
         // Adam's first steps are full-sized, whatever the evidence.
-        let warm = ((self.done + 1) as f64 / 5.0).min(1.0);
-        self.optimizer.set_learning_rate(RATE * warm * self.heat());
+        self.warmth += 1.0;
+        self.optimizer.set_learning_rate(RATE * (self.warmth / 5.0).min(1.0) * self.heat());
         // A loss whose gradient is `sum`.
         let sum = Tensor::from_vec(sum, self.parameters.shape(), &Device::Cpu)?;
         self.optimizer.backward_step(&(self.parameters.as_tensor() * sum)?.sum_all()?)?;
+        let weights = self.weights();
         self.done += 1;
+        // Adam remembers how large gradients have been, and the next ones are smaller.
+        if self.weights() != weights {
+            (self.optimizer, self.warmth) = (AdamW::new(vec![self.parameters.clone()], ADAM)?, 0.0);
+        }
         lesson.trials.iter().for_each(|trial| self.restraints[trial.task as usize].observe(trial));
         Ok(())
     }

@@ -23,9 +23,6 @@ const SAMPLES: usize = 3;
 const PER_KIND: usize = 2;
 /// How much of the plain model's distribution the anchor holds token by token.
 const ANCHOR_TOKENS: usize = 12;
-/// Small models seldom decline of their own accord, so they are shown how: pulled towards it where the
-/// context lacks the answer, and away from it elsewhere.
-const DECLINE_ADVANTAGES: [f32; 2] = [0.4, -0.06];
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Lesson {
@@ -94,7 +91,7 @@ impl Teacher<'_> {
             drawn[index].extend(hinted);
         }
 
-        let mut objectives = Vec::new();
+        let (mut objectives, weights) = (Vec::new(), learner.weights());
         for (case, answers) in cases.iter().zip(&drawn) {
             let task = Task::of(case);
             let candidates = answers.iter().map(|(answer, label)| {
@@ -108,15 +105,14 @@ impl Teacher<'_> {
             candidates.rotate_left(1);
             let compared = choose(candidates.into_iter().flatten(), task);
             let compare = if task == Task::Judged { Objective::by_sentence } else { Objective::by_answer };
-            let mut objective = compare(&compared, learner.restraints[task as usize].prices());
+            let mut objective = compare(&compared, learner.restraints[task as usize].prices(), weights);
             if let [Some(plain), Some(edited)] = greedy {
                 lesson.trials.push(Trial { task, plain, edited });
             }
             let lacking = task == Task::Unanswerable;
             if lacking || (case.question.is_some() && !objective.responses.is_empty()) {
                 let decline = Response::Text(DECLINES.choose(rng).expect("there are some").to_string());
-                objective
-                    .favour(engine.response_tokens(&decline)?, DECLINE_ADVANTAGES[usize::from(!lacking)]);
+                objective.favour(engine.response_tokens(&decline)?, weights.declines[usize::from(!lacking)]);
             }
             objectives.extend((!objective.responses.is_empty()).then_some((case, objective)));
         }
@@ -134,12 +130,12 @@ impl Teacher<'_> {
             let logprobs = |read: Answer| read.tokens.into_iter().filter_map(|token| token.logprob).collect();
             let plain: Vec<_> = reads.by_ref().take(objective.responses.len()).map(logprobs).collect();
             let responses: Vec<_> = objective.responses.iter().cloned().map(Response::Tokens).collect();
-            let (end_tokens, gold_weight) = (engine.end_tokens().to_vec(), learner.gold_weight());
+            let end_tokens = engine.end_tokens().to_vec();
             lesson.gradients.push(engine.gradient(
                 &case.request,
                 &responses,
                 edit.clone(),
-                move |edited| objective.pulls(&plain, &edited, &end_tokens, gold_weight),
+                move |edited| objective.pulls(&plain, &edited, &end_tokens),
             )?);
         }
         Ok(lesson)

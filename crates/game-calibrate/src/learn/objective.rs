@@ -19,12 +19,22 @@ use crate::statistics::mean;
 const BETA: f32 = 0.3;
 /// For a term that is measured against the plain model, and need only stay ahead of it.
 const HINGE: f32 = 1.5;
-/// Per token, of the divergence from the plain model, beside advantages of about 0.5.
-const ANCHOR: f32 = 0.04;
 /// The weight of a sentence's end on the chance of stopping there.
 const STOP: f32 = 2.0;
 /// Added to the log-odds of stopping before an unsupported sentence, and taken from them before a supported one.
 const FORESIGHT: f32 = 0.5;
+
+/// Each stands beside advantages of about 0.5.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Weights {
+    /// Of a gold answer's tokens.
+    pub gold: f32,
+    /// Per token, of the divergence from the plain model.
+    pub anchor: f32,
+    /// Small models seldom decline of their own accord, so they are shown how: pulled towards it where the
+    /// context lacks the answer, and away from it elsewhere.
+    pub declines: [f32; 2],
+}
 
 pub struct Candidate<'a> {
     pub answer: &'a Answer,
@@ -70,22 +80,23 @@ pub struct Objective {
     stops: Vec<Stop>,
     /// Each is a response, and its tokens that are a gold answer.
     golds: Vec<(usize, Range<usize>)>,
+    weights: Weights,
 }
 
 impl Objective {
-    /// Compares whole answers. It is empty if they agree, and none holds a gold answer.
-    pub fn by_answer(candidates: &[Candidate], prices: Prices) -> Self {
+    /// Compares whole answers. It is empty if they agree, and there are no gold tokens to pull on.
+    pub fn by_answer(candidates: &[Candidate], prices: Prices, weights: Weights) -> Self {
         let gold = |(response, Candidate { answer, case, .. }): (usize, &Candidate)| match &case.truth {
-            Truth::Answers(answers) => Some((response, answer.gold_tokens(answers)?)),
+            Truth::Answers(answers) if weights.gold > 0.0 => Some((response, answer.gold_tokens(answers)?)),
             _ => None,
         };
         let golds: Vec<_> = candidates.iter().enumerate().filter_map(gold).collect();
         if golds.is_empty()
             && candidates.iter().all(|other| other.measures.right == candidates[0].measures.right)
         {
-            return Self::default();
+            return Self { weights, ..Self::default() };
         }
-        let (mut objective, mut rewards) = (Self { golds, ..Self::default() }, Vec::new());
+        let (mut objective, mut rewards) = (Self { golds, weights, ..Self::default() }, Vec::new());
         for (response, Candidate { answer, measures, .. }) in candidates.iter().enumerate() {
             let cost = prices.of_length(measures) + prices.of_copying(measures.copied);
             rewards.push((response, 0..answer.tokens.len(), f32::from(measures.right) - cost));
@@ -97,8 +108,8 @@ impl Objective {
 
     /// Compares sentences, which tells apart the good and the bad in one summary. First sentences
     /// fare differently, and so are compared apart. It is empty if the labels show no difference.
-    pub fn by_sentence(candidates: &[Candidate], prices: Prices) -> Self {
-        let (mut objective, mut groups) = (Self::default(), [Vec::new(), Vec::new()]);
+    pub fn by_sentence(candidates: &[Candidate], prices: Prices, weights: Weights) -> Self {
+        let (mut objective, mut groups) = (Self { weights, ..Self::default() }, [Vec::new(), Vec::new()]);
         let mut seen = [false; 2];
         for (response, candidate) in candidates.iter().enumerate() {
             let (sentences, mut ids) = (candidate.sentences(), candidate.answer.ids());
@@ -121,7 +132,7 @@ impl Objective {
             objective.responses.push(ids);
         }
         groups.into_iter().enumerate().for_each(|(group, rewards)| objective.compare(group, rewards));
-        if seen == [true; 2] { objective } else { Self::default() }
+        if seen == [true; 2] { objective } else { Self { weights, ..Self::default() } }
     }
 
     fn compare(&mut self, group: usize, rewards: Vec<(usize, Range<usize>, f32)>) {
@@ -147,13 +158,7 @@ impl Objective {
     }
 
     /// Takes each token's log-probabilities under the plain model and under the edit.
-    pub fn pulls(
-        &self,
-        plain: &[Vec<Logprobs>],
-        edited: &[Vec<f32>],
-        end_tokens: &[u32],
-        gold_weight: f32,
-    ) -> Vec<Pull> {
+    pub fn pulls(&self, plain: &[Vec<Logprobs>], edited: &[Vec<f32>], end_tokens: &[u32]) -> Vec<Pull> {
         let gain = |Term { response, tokens, .. }: &Term| {
             tokens.clone().map(|i| edited[*response][i] - plain[*response][i].chosen).sum::<f32>()
         };
@@ -162,7 +167,7 @@ impl Objective {
                 token,
                 weight: 0.0,
                 anchor: plain.top.clone(),
-                anchor_weight: ANCHOR,
+                anchor_weight: self.weights.anchor,
             };
             ids.iter().zip(plain).map(pull).collect::<Vec<_>>()
         };
@@ -180,7 +185,7 @@ impl Objective {
                 .for_each(|pull| pull.weight += term.advantage * unmet);
         }
         for (response, tokens) in &self.golds {
-            let weight = gold_weight / self.golds.len() as f32;
+            let weight = self.weights.gold / self.golds.len() as f32;
             pulls[*response][tokens.clone()].iter_mut().for_each(|pull| pull.weight += weight);
         }
         // Draws seldom show the other side of this choice, so it is pulled on directly. Where the plain
@@ -230,7 +235,7 @@ mod tests {
             measures: Measures { right: label.is_faithful(), ..Measures::default() },
         });
         let compare = if by_sentence { Objective::by_sentence } else { Objective::by_answer };
-        let objective = compare(&candidates, Prices::default());
+        let objective = compare(&candidates, Prices::default(), Weights { gold: 4.0, ..Weights::default() });
         let plain: Vec<_> = objective
             .responses
             .iter()
@@ -242,7 +247,7 @@ mod tests {
             .zip(gains)
             .map(|(ids, gain)| vec![gain / ids.len() as f32 - 1.0; ids.len()])
             .collect();
-        objective.pulls(&plain, &edited, &[99], 4.0)
+        objective.pulls(&plain, &edited, &[99])
     }
 
     #[test]
