@@ -91,6 +91,8 @@ def test_cors_is_off_unless_an_origin_is_named(chain):
             400,
             "context length",
         ),
+        (lambda: {"prompt": ["0" * 1100, "0" * 1200, "0"]}, 400, "the prompt has 1200"),
+        (lambda: {"prompt": "A", "logit_bias": {"0" * n: 1 for n in range(1, 400)}}, 400, "more entries"),
         (lambda: {"prompt": [1] * 3_000_000}, 400, "has at least 3000000"),
         (lambda: {"messages": user("") * 100_000}, 400, "has at least 100000"),
         (lambda: {"prompt": "A", "response": "0 " * 5_000_000}, 400, "the response has at least"),

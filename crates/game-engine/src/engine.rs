@@ -1,5 +1,7 @@
 //! The handle that callers hold, and the checks that a request passes before it is queued.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, mpsc};
 
 use game_core::{Features, Mode, ModelId, OnFlag, Profile, ProfileError, SettingError, Settings};
@@ -81,14 +83,17 @@ impl Engine {
         if let Some(forced) = &forced {
             request.max_tokens = Some(forced.tokens.len());
         }
-        let (mut prompts, mut warnings) = (Vec::new(), Vec::new());
         let (choices, attempts) = (
             request.prompts.len() * request.n,
             guard.as_ref().map_or(1, |(_, settings)| settings.attempts()),
         );
         // Before any prompt is tokenized. An answer too long for the model is refused as that, below.
         self.check_work(choices, request.max_tokens.filter(|tokens| tokens <= limit).unwrap_or(0), attempts)?;
-        for prompt in std::mem::take(&mut request.prompts) {
+        // Largest first, so that one which is too long is refused before the others are tokenized.
+        let mut given: Vec<_> = std::mem::take(&mut request.prompts).into_iter().enumerate().collect();
+        given.sort_by_cached_key(|(_, prompt)| Reverse(prompt.size()));
+        let mut prompts = BTreeMap::new();
+        for (index, prompt) in given {
             let encoded = frontend.encode(&prompt, &request, *limit)?;
             let max_tokens = self.max_tokens(&request, prompt.param(), encoded.tokens.len())?;
             self.check_work(choices, max_tokens, attempts)?;
@@ -101,22 +106,23 @@ impl Engine {
                     "is too large for this server's KV cache at this length; lower it or max_tokens",
                 ));
             }
-            if let Some((profile, settings)) = &guard
-                && let Some(coverage) = &profile.coverage
-            {
-                let found = coverage.warnings(
-                    encoded.tokens.len(),
-                    request.sampling.temperature,
-                    settings.chunk_size,
-                );
-                warnings.push(found.collect());
-            } else {
-                warnings.push(Vec::new());
-            }
             let sources =
                 source_heads.map(|heads| Sources::new(heads, &encoded.sentences, encoded.context_len));
-            prompts.push((Arc::new(encoded), sources.map(Arc::new), max_tokens));
+            prompts.insert(index, (Arc::new(encoded), sources.map(Arc::new), max_tokens));
         }
+        let lengths = prompts.values().map(|(prompt, ..)| prompt.tokens.len());
+        let warn = |len| {
+            let (profile, settings) = guard.as_ref()?;
+            Some(
+                profile
+                    .coverage
+                    .as_ref()?
+                    .warnings(len, request.sampling.temperature, settings.chunk_size)
+                    .collect(),
+            )
+        };
+        let (prompt_tokens, warnings) =
+            (lengths.clone().sum(), lengths.map(|len| warn(len).unwrap_or_default()).collect());
 
         if !request.ignore_eos {
             request.stop_token_ids.extend(&frontend.eos_tokens);
@@ -130,7 +136,6 @@ impl Engine {
             .unwrap_or_else(|| if request.sampling.temperature == 0.0 { 0 } else { rand::random() });
         let (event_tx, event_rx) = tokio::sync::mpsc::unbounded_channel();
         let n = request.n;
-        let prompt_tokens = prompts.iter().map(|(prompt, ..)| prompt.tokens.len()).sum();
         let generation = Generation {
             event_rx,
             unread: Arc::default(),
@@ -156,7 +161,7 @@ impl Engine {
             _place_in_queue: place_in_queue,
         });
         let choice = |index| {
-            let (prompt, sources, max_tokens) = Clone::clone(&prompts[index / n]);
+            let (prompt, sources, max_tokens) = Clone::clone(&prompts[&(index / n)]);
             Choice { job: job.clone(), prompt, sources, index, max_tokens }
         };
         self.0.work_tx.send(Work::Choices((0..choices).map(choice).collect())).map_err(|_| Error::Stopped)?;

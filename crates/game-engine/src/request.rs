@@ -39,6 +39,15 @@ impl Prompt {
         Self::Chat { messages, template_kwargs: Map::new() }
     }
 
+    /// In bytes or tokens, which is enough to rank the prompts of one request.
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Tokens(tokens) => tokens.len(),
+            Self::Chat { messages, .. } => messages.iter().map(|message| message.content.len()).sum(),
+        }
+    }
+
     pub(crate) fn param(&self) -> &'static str {
         if matches!(self, Self::Chat { .. }) { "messages" } else { "prompt" }
     }
@@ -173,6 +182,12 @@ impl Request {
         SettingError::check("logprobs", self.logprobs.unwrap_or(0), 0..=Self::MAX_LOGPROBS)?;
         for &(_, bias) in &sampling.logit_bias {
             SettingError::check("logit_bias", bias, -100.0..=100.0)?;
+        }
+        if sampling.logit_bias.len() > vocab_size {
+            return Err(Error::invalid(
+                "logit_bias",
+                format!("has more entries than the model's {vocab_size} tokens"),
+            ));
         }
         check_tokens("logit_bias", sampling.logit_bias.iter().map(|(token, _)| token), vocab_size)?;
         check_tokens("stop_token_ids", &self.stop_token_ids, vocab_size)?;

@@ -30,11 +30,8 @@ fn start_with(family: &str, lens: Lens, change: impl FnOnce(&mut Options)) -> En
     let config = Config::load(&ModelFiles::open(&model, None).unwrap()).unwrap();
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("profile.json");
-    profiles::write(
-        &lens.into_profile(identify(family, &config, None, None).unwrap(), String::new()).unwrap(),
-        &path,
-    )
-    .unwrap();
+    let profile = lens.into_profile(identify(family, &config, None, None).unwrap(), String::new()).unwrap();
+    profiles::write(&Profile { source_heads: vec![0, 3, 6], ..profile }, &path).unwrap();
     let mut options =
         Options { model, profile: Some(path), weights: Precision::F32, threads: 1, ..Options::default() };
     change(&mut options);
@@ -167,7 +164,11 @@ fn drafts_batches_caching_and_preemption_change_nothing() {
         ("qwen3", Precision::Int8),
     ];
     for (seed, (family, weights)) in (0..).zip(cases) {
-        let requests = random_requests(seed, 80);
+        let mut requests = random_requests(seed, 80);
+        requests
+            .iter_mut()
+            .step_by(2)
+            .for_each(|request| request.sources = request.game.mode != Some(Mode::Off));
         let expected: Vec<_> = requests.iter().map(|request| undisturbed(family, weights, request)).collect();
         let kept_retries = expected
             .iter()

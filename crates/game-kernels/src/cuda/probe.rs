@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use game_core::HeadStats;
 
 use super::Gpu;
-use super::kernel::{Arg, Kernel, Launch, WARP, args};
+use super::kernel::{Arg, Kernel, Launch, WARP};
 use super::memory::Output;
 use super::plan::RowData;
 use super::queue::Queue;
@@ -101,7 +101,7 @@ impl Probes {
     pub fn launch(&mut self, queue: &mut Queue, layer: usize, shared: &[Arg]) {
         let Some(list) = self.lists[layer] else { return };
         let (grid, args) =
-            ([self.columns, BLOCKS_PER_PROBE], [shared, &args![list, &self.sums.device]].concat());
+            ([self.columns, BLOCKS_PER_PROBE], [shared, &[list, Arg::from(&self.sums.device)]].concat());
         queue.push(Launch::Kernel { kernel: Kernel::Probe, grid, threads: 4 * WARP, args });
     }
 
