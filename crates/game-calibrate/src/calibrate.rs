@@ -46,6 +46,7 @@ pub struct Calibration {
     pub max_rows: usize,
     pub features: Option<Features>,
     pub seed: u64,
+    pub refine: bool,
 }
 
 /// What every stage works with.
@@ -101,8 +102,8 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
     let (rows, data) = read(options)?;
     let count = rows.len();
     let (mut written, mut own): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| row.written.is_some());
-    let extends = setup.engine.profile.is_some();
-    if own.is_empty() && !extends {
+    let fits = options.refine || setup.engine.profile.is_none();
+    if own.is_empty() && fits {
         own = written.iter().map(|row| Row { written: None, ..row.clone() }).collect();
     }
     // Responses to one document share their prompt, so together they read it once.
@@ -113,10 +114,15 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
     let engine = &setup.start(|engine| {
         engine.mode = Some(Mode::Off);
         // Only the CPU has a backward pass.
-        if !paper && !extends && engine.device == Device::Auto {
+        if !paper && fits && engine.device == Device::Auto {
             engine.device = Device::Cpu;
         }
     })?;
+    let base = engine.profile().filter(|_| options.refine || !fits);
+    ensure!(
+        !options.refine || base.is_some_and(|base| base.learned_edit.is_some()),
+        "--refine needs a profile with a learned edit, and there is none for this model; leave it out to learn one"
+    );
     let cases = Cases::new(engine, setup.max_tokens());
     for row in own.0.iter().chain(&written.0).flatten() {
         let instruction = paper.then(|| paper_instruction(row));
@@ -125,13 +131,12 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
     // A profile that has source heads keeps them, unless there are rows to answer.
     let has_heads = engine.profile().is_some_and(|base| !base.source_heads.is_empty());
     let probed = if own.len() > 0 || has_heads { &own.0[0] } else { &written.0[0] };
-    let needs_judge = own.0.iter().flatten().any(|row| row.answers.is_empty() && !extends)
+    let needs_judge = own.0.iter().flatten().any(|row| row.answers.is_empty() && fits)
         || written.0.iter().flatten().flat_map(|row| &row.written).any(|written| written.spans.is_none());
     let features = options.features.unwrap_or(if paper { Features::Lookback } else { Features::Hidden });
     let hashes: Vec<_> = data.iter().map(|file| &file.sha256).collect();
-    let base = engine.profile().filter(|_| extends);
     let key = format!(
-        "calibrate {} {hashes:?} {features} {} {}{}",
+        "calibrate {} {hashes:?} {features} {fits} {} {}{}",
         setup.fingerprint(engine),
         options.max_rows,
         options.seed,
@@ -146,15 +151,15 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
         judge: needs_judge.then(|| Judge::load(setup, Scope::Quick)).transpose()?,
         journal: Journal::open(&setup.work, &key)?,
         progress: Progress::new(
-            if extends { 0 } else { own.len() } + written.len() + probed.len().min(sources::MAX_ROWS),
+            if fits { own.len() } else { 0 } + written.len() + probed.len().min(sources::MAX_ROWS),
         ),
         results: BTreeMap::new(),
         dropped: 0,
     };
 
     let mut profile = match base {
-        Some(base) => Profile { format: Profile::FORMAT, model: run.model.clone(), ..base.clone() },
-        None => run.own_answers(&own)?,
+        Some(base) if !fits => Profile { format: Profile::FORMAT, model: run.model.clone(), ..base.clone() },
+        _ => run.own_answers(&own, base)?,
     };
     if !probed.is_empty() {
         profile.source_heads = run.source_heads(&profile, probed)?;
@@ -174,7 +179,7 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
         .as_ref()
         .map(|judge| format!(". Answers with no gold label were model-labelled by {}", judge.name()));
     let preset = if paper { " --preset paper" } else { "" };
-    let verb = if extends { "Extended" } else { "Made" };
+    let verb = base.map_or("Made", |_| if fits { "Refined" } else { "Extended" });
     let origin = format!(
         "{} {verb} by game calibrate{preset} from {count} rows in {} weights{}.",
         profile.origin,
@@ -194,9 +199,10 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
 
 /// Checks every row, and keeps a shuffled sample.
 fn read(
-    Calibration { setup, out, max_rows, seed, .. }: &Calibration,
+    Calibration { setup, out, max_rows, seed, refine, .. }: &Calibration,
 ) -> anyhow::Result<(Vec<Row>, Vec<DataFile>)> {
     ensure!(*max_rows > 0 && setup.max_tokens() > 0, "--max-rows and --max-tokens must be at least 1");
+    ensure!(!(*refine && setup.preset.is_some()), "--preset paper learns no edit, so it cannot go with --refine");
     ensure!(!out.is_dir(), "--out must name a file, and {} is a folder", out.display());
     let folder = std::path::absolute(out)?.parent().map(Path::to_owned).unwrap_or_default();
     ensure!(folder.is_dir(), "--out is in {}, which does not exist", folder.display());
@@ -263,11 +269,12 @@ impl Run<'_> {
         rows.iter().map(case).collect()
     }
 
-    /// Fits all that concerns the model's own answers.
-    fn own_answers(&mut self, Parts([training, validation]): &Parts) -> anyhow::Result<Profile> {
+    /// Fits all that concerns the model's own answers. The edit starts from that of `base`, and the rest of it is kept.
+    fn own_answers(&mut self, Parts([training, validation]): &Parts, base: Option<&Profile>) -> anyhow::Result<Profile> {
         let steps = training.len().div_ceil(BATCH);
-        let mut learner =
-            (!self.is_paper()).then(|| Learner::new(self.model.all_heads(), steps)).transpose()?;
+        let start = base.and_then(|base| base.learned_edit.as_ref());
+        let start = start.map_or_else(|| vec![HeadEdit::default(); self.model.all_heads()], |edit| edit.concat());
+        let mut learner = (!self.is_paper()).then(|| Learner::new(&start, steps)).transpose()?;
         let (mut plain, mut edited, mut lengths) = (Samples::new(), Samples::new(), [usize::MAX, 0]);
         let (model, features) = (self.model.clone(), self.features);
         let profile = |edit: &[HeadEdit]| blank(&model, features, edit);
@@ -300,6 +307,11 @@ impl Run<'_> {
             lookback_detector: lookback.map(|fitted| fitted.detector),
             ..Profile::new(model.clone(), detector)
         };
+        if let Some(base) = base.cloned() {
+            (profile.origin, profile.data, profile.results) = (base.origin, base.data, base.results);
+            profile.results.retain(|name, _| name.starts_with("response "));
+            profile.response_detector = base.response_detector;
+        }
         let mut temperature = [0.0; 2];
         if let Some(learner) = learner {
             let Fitted { detector, ablations } = edited.fit("edited attention", &model, features)?;

@@ -17,7 +17,7 @@ use crate::case::{Case, Truth};
 const RATE: f64 = 0.045;
 /// Little momentum, so that the restraints act soon.
 const ADAM: ParamsAdamW = ParamsAdamW { lr: RATE, beta1: 0.8, beta2: 0.99, eps: 1e-8, weight_decay: 0.02 };
-/// The last share of the steps, over which the rate falls to 0.
+/// The last share of the steps, over which the rate falls to 0. An edit that is refined cools from the start.
 const COOLING: f64 = 0.6;
 /// Whole answers differ mostly in wording, so the gradient that compares them is mostly noise. That of a
 /// gold answer's few tokens points the same way, with five times the signal, so it leads at first.
@@ -54,6 +54,8 @@ pub struct Learner {
     parameters: Var,
     optimizer: AdamW,
     steps: usize,
+    /// Whether it started from no edit.
+    fresh: bool,
     done: usize,
     /// The optimizer's own steps.
     warmth: f64,
@@ -64,13 +66,18 @@ pub struct Learner {
 }
 
 impl Learner {
-    pub fn new(heads: usize, steps: usize) -> anyhow::Result<Self> {
-        let parameters = Var::zeros((heads, 4), candle_core::DType::F32, &Device::Cpu)?;
+    /// `start` is layer-major. Its `decay` is dropped.
+    pub fn new(start: &[HeadEdit], steps: usize) -> anyhow::Result<Self> {
+        let columns = start.iter().flat_map(|&head| <[f32; 4]>::from(head)).zip(COLUMNS.iter().cycle());
+        let values: Vec<_> = columns.map(|(x, &scale)| if scale == 0.0 { 0.0 } else { x / scale }).collect();
+        let fresh = values.iter().all(|&x| x == 0.0);
+        let parameters = Var::from_vec(values, (start.len(), 4), &Device::Cpu)?;
         let optimizer = AdamW::new(vec![parameters.clone()], ADAM)?;
         Ok(Self {
             parameters,
             optimizer,
             steps,
+            fresh,
             done: 0,
             warmth: 0.0,
             norms: (0.0, 0.0),
@@ -88,11 +95,12 @@ impl Learner {
 
     /// 1 until the cooling starts, and then falling to 0.
     fn heat(&self) -> f64 {
-        ((1.0 - self.done as f64 / self.steps as f64) / COOLING).min(1.0)
+        let cooling = if self.fresh { COOLING } else { 1.0 };
+        ((1.0 - self.done as f64 / self.steps as f64) / cooling).min(1.0)
     }
 
     fn weights(&self) -> Weights {
-        if self.heat() < 1.0 { SETTLING } else { LEADING }
+        if self.fresh && self.heat() == 1.0 { LEADING } else { SETTLING }
     }
 
     pub fn step(&mut self, lesson: &Lesson) -> anyhow::Result<()> {

@@ -1,6 +1,7 @@
 //! Measures that compare words, and need no judge.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use game_core::sentences;
@@ -78,11 +79,21 @@ impl Source {
         })
     }
 
+    /// The bytes of each of a text's 4-grams that the document has.
+    pub fn copies(&self, text: &str) -> Vec<Range<usize>> {
+        let raw: Vec<_> = raw_words(text).collect();
+        let start = |word: &str| word.as_ptr().addr() - text.as_ptr().addr();
+        four_grams(&words(text))
+            .zip(raw.windows(4))
+            .filter(|(gram, _)| self.four_grams.contains(gram))
+            .map(|(_, words)| start(words[0])..start(words[3]) + words[3].len())
+            .collect()
+    }
+
     /// The share of a text's 4-grams that the document has. `None` if it has none.
     pub fn copy_rate(&self, text: &str) -> Option<f32> {
-        let words = words(text);
-        let copied = four_grams(&words).filter(|gram| self.four_grams.contains(gram)).count();
-        (words.len() >= 4).then(|| copied as f32 / (words.len() - 3) as f32)
+        let words = raw_words(text).count();
+        (words >= 4).then(|| self.copies(text).len() as f32 / (words - 3) as f32)
     }
 }
 

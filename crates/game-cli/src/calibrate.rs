@@ -74,14 +74,17 @@ pub struct CalibrateArgs {
     /// Decides the rows' order, their wording and the draws
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Go on learning from the edit in --profile, or in the built-in profile, in place of starting from none
+    #[arg(long)]
+    refine: bool,
     #[command(flatten)]
     setup: SetupArgs,
 }
 
 pub fn calibrate(
-    CalibrateArgs { out, max_rows, features, seed, setup }: CalibrateArgs,
+    CalibrateArgs { out, max_rows, features, seed, refine, setup }: CalibrateArgs,
 ) -> anyhow::Result<()> {
-    let options = Calibration { setup: setup.setup(&out), out, max_rows, features, seed };
+    let options = Calibration { setup: setup.setup(&out), out, max_rows, features, seed, refine };
     crate::profile::show(&game_calibrate::calibrate(&options)?)?;
     eprintln!("Wrote {}. Serve it with --profile.", options.out.display());
     Ok(())

@@ -17,10 +17,11 @@ use crate::label::{Label, label};
 use crate::wording::DECLINES;
 
 const TEMPERATURES: [f32; 5] = [0.6, 0.7, 0.8, 0.8, 1.0];
-/// Draws per prompt, beside the two greedy ones.
-const SAMPLES: usize = 3;
-/// The most answers of each kind, right and wrong, that a gradient compares.
-const PER_KIND: usize = 2;
+/// By [`Task`]: draws per prompt, beside the two greedy ones. The judge makes its draws dear.
+const SAMPLES: [usize; 3] = [5, 3, 1];
+/// By [`Task`]: the most wrong answers, and right ones, that a gradient compares. Wrong summaries still
+/// differ in their sentences.
+const COMPARED: [[usize; 2]; 3] = [[3, 3], [4, 2], [2, 2]];
 /// How much of the plain model's distribution the anchor holds token by token.
 const ANCHOR_TOKENS: usize = 12;
 
@@ -68,8 +69,7 @@ impl Teacher<'_> {
             let greedy = Request { features: true, ..case.request.clone() };
             let temperature = *TEMPERATURES.choose(rng).expect("there are some");
             let sampling = Sampling { temperature, seed: Some(rng.random()), ..Sampling::default() };
-            let n = if Task::of(case) == Task::Unanswerable { 1 } else { SAMPLES };
-            let sampled = Request { n, sampling, ..greedy.clone() };
+            let sampled = Request { n: SAMPLES[Task::of(case) as usize], sampling, ..greedy.clone() };
             if learner.is_some() { vec![plainly(&greedy), greedy, sampled] } else { vec![plainly(&greedy)] }
         };
         let mut drawn = self.draw(&engine, cases, cases.iter().map(&mut requests).collect())?;
@@ -163,8 +163,7 @@ fn choose<'a>(candidates: impl Iterator<Item = Candidate<'a>>, task: Task) -> Ve
     let mut chosen = Vec::<Candidate>::new();
     for candidate in candidates {
         let alike = chosen.iter().filter(|other| other.measures.right == candidate.measures.right).count();
-        // Wrong summaries still differ in their sentences, and are read only up to the first wrong one.
-        let room = if task == Task::Judged && !candidate.measures.right { 2 * PER_KIND } else { PER_KIND };
+        let room = COMPARED[task as usize][usize::from(candidate.measures.right)];
         if alike < room && chosen.iter().all(|other| other.answer.text != candidate.answer.text) {
             chosen.push(candidate);
         }

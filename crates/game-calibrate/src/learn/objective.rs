@@ -21,7 +21,7 @@ const BETA: f32 = 0.3;
 const HINGE: f32 = 1.5;
 /// The weight of a sentence's end on the chance of stopping there.
 const STOP: f32 = 2.0;
-/// Added to the log-odds of stopping before an unsupported sentence, and taken from them before a supported one.
+/// Added to the log-odds of stopping where going on can only harm, and taken from them where it would help.
 const FORESIGHT: f32 = 0.5;
 
 /// Each stands beside advantages of about 0.5.
@@ -44,16 +44,37 @@ pub struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    /// Each sentence's tokens, and whether it is supported. A fragment that was cut off says little,
-    /// so it is left out unless it is all there is.
+    /// Each sentence's tokens, and whether it is supported. A lead-in such as "Summary:" claims nothing,
+    /// so it counts with what follows. A fragment that was cut off says little, so it is left out
+    /// unless it is all there is.
     fn sentences(&self) -> Vec<(Range<usize>, Option<bool>)> {
         let (Answer { text, cut_off, .. }, mut found) = (self.answer, Vec::<(Range<usize>, _)>::new());
-        for range in sentences(text).into_iter().map(|bytes| code_points(text, bytes)) {
-            let start = found.last().map_or(0, |(tokens, _)| tokens.end);
-            found.push((start..self.answer.tokens_before(range.end), self.label.of(range)));
+        let mut from = 0;
+        for bytes in sentences(text) {
+            if !text[..bytes.end].ends_with(':') || text[bytes.end..].trim().is_empty() {
+                let (start, range) = (found.last().map_or(0, |(tokens, _)| tokens.end), code_points(text, bytes));
+                found.push((start..self.answer.tokens_before(range.end), self.label.of(from..range.end)));
+                from = range.end;
+            }
         }
         found.truncate(found.len().saturating_sub(usize::from(*cut_off)).max(1));
         found
+    }
+
+    fn gold_tokens(&self) -> Option<Range<usize>> {
+        let Truth::Answers(answers) = &self.case.truth else { return None };
+        self.answer.gold_tokens(answers)
+    }
+
+    /// For each of the first `len` tokens, whether it is in a run of words that the document has.
+    fn copied(&self, len: usize) -> Vec<bool> {
+        let (text, mut copied) = (&self.answer.text, vec![false; self.answer.tokens.len()]);
+        for range in self.case.source.copies(text).into_iter().map(|bytes| code_points(text, bytes)) {
+            let start = self.answer.tokens_before(range.start + 1).saturating_sub(1);
+            copied[start..self.answer.tokens_before(range.end)].fill(true);
+        }
+        copied.truncate(len);
+        copied
     }
 }
 
@@ -78,29 +99,40 @@ pub struct Objective {
     pub responses: Vec<Vec<u32>>,
     terms: Vec<Term>,
     stops: Vec<Stop>,
-    /// Each is a response, and its tokens that are a gold answer.
-    golds: Vec<(usize, Range<usize>)>,
+    /// Each is a response, some of its tokens, and a pull on them that never fades.
+    steady: Vec<(usize, Range<usize>, f32)>,
     weights: Weights,
 }
 
 impl Objective {
-    /// Compares whole answers. It is empty if they agree, and there are no gold tokens to pull on.
+    /// Compares answers to a question. It is empty if they agree, and there are no gold tokens to pull on.
+    ///
+    /// Most of an answer's randomness comes after it has named something, and is only noise to the
+    /// gradient. So a right answer counts up to its gold string, and a wrong one for its first sentence.
     pub fn by_answer(candidates: &[Candidate], prices: Prices, weights: Weights) -> Self {
-        let gold = |(response, Candidate { answer, case, .. }): (usize, &Candidate)| match &case.truth {
-            Truth::Answers(answers) if weights.gold > 0.0 => Some((response, answer.gold_tokens(answers)?)),
-            _ => None,
-        };
-        let golds: Vec<_> = candidates.iter().enumerate().filter_map(gold).collect();
-        if golds.is_empty()
-            && candidates.iter().all(|other| other.measures.right == candidates[0].measures.right)
-        {
-            return Self { weights, ..Self::default() };
+        let (mut objective, mut rewards) = (Self { weights, ..Self::default() }, Vec::new());
+        let golds: Vec<_> = candidates.iter().map(Candidate::gold_tokens).collect();
+        let pulled = if weights.gold > 0.0 { golds.iter().flatten().count() } else { 0 };
+        if pulled == 0 && candidates.iter().all(|other| other.measures.right == candidates[0].measures.right) {
+            return objective;
         }
-        let (mut objective, mut rewards) = (Self { golds, weights, ..Self::default() }, Vec::new());
-        for (response, Candidate { answer, measures, .. }) in candidates.iter().enumerate() {
-            let cost = prices.of_length(measures) + prices.of_copying(measures.copied);
-            rewards.push((response, 0..answer.tokens.len(), f32::from(measures.right) - cost));
-            objective.responses.push(answer.ids());
+        for (response, (candidate, gold)) in candidates.iter().zip(golds).enumerate() {
+            let (answered, right) = (gold.as_ref().map(|gold| gold.end), candidate.measures.right);
+            let mut end = answered.unwrap_or(0);
+            for (tokens, _) in candidate.sentences() {
+                let done = tokens.end >= answered.unwrap_or(0);
+                let foresight = if done && right { FORESIGHT } else { -FORESIGHT };
+                objective.stops.push(Stop { response, token: tokens.end, shift: prices.stopping + foresight });
+                if done {
+                    end = tokens.end;
+                    break;
+                }
+            }
+            rewards.push((response, 0..answered.unwrap_or(end), f32::from(right) - prices.of_length(end)));
+            if let Some(gold) = gold.filter(|_| pulled > 0) {
+                objective.steady.push((response, gold, weights.gold / pulled as f32));
+            }
+            objective.add(candidate, end, prices);
         }
         objective.compare(0, rewards);
         objective
@@ -112,13 +144,10 @@ impl Objective {
         let (mut objective, mut groups) = (Self { weights, ..Self::default() }, [Vec::new(), Vec::new()]);
         let mut seen = [false; 2];
         for (response, candidate) in candidates.iter().enumerate() {
-            let (sentences, mut ids) = (candidate.sentences(), candidate.answer.ids());
-            let mut end = 0;
+            let (sentences, mut end) = (candidate.sentences(), 0);
             for (index, (tokens, supported)) in sentences.iter().enumerate() {
                 let Some(supported) = *supported else { break };
-                let copied = candidate.case.source.copy_rate(&candidate.answer.text_of(tokens.clone()));
-                let reward = f32::from(supported) - prices.of_copying(copied.unwrap_or(0.0));
-                groups[index.min(1)].push((response, tokens.clone(), reward));
+                groups[index.min(1)].push((response, tokens.clone(), f32::from(supported)));
                 let next = sentences.get(index + 1).and_then(|next| next.1);
                 let foresight = next.map_or(0.0, |supported| if supported { -FORESIGHT } else { FORESIGHT });
                 objective.stops.push(Stop {
@@ -128,11 +157,21 @@ impl Objective {
                 });
                 (end, seen[usize::from(supported)]) = (tokens.end, true);
             }
-            ids.truncate(end + 1);
-            objective.responses.push(ids);
+            objective.add(candidate, end, prices);
         }
         groups.into_iter().enumerate().for_each(|(group, rewards)| objective.compare(group, rewards));
         if seen == [true; 2] { objective } else { Self { weights, ..Self::default() } }
+    }
+
+    /// Adds a candidate's first `len` tokens, and the next, where it could have ended. The very tokens
+    /// that copy pay for it, which is far less noisy than a price on the whole.
+    fn add(&mut self, candidate: &Candidate, len: usize, prices: Prices) {
+        let (response, copied) = (self.responses.len(), candidate.copied(len));
+        let usual = mean(copied.iter().map(|&copied| f32::from(copied))).unwrap_or(0.0);
+        for (token, copied) in copied.into_iter().enumerate() {
+            self.steady.push((response, token..token + 1, prices.copying * (usual - f32::from(copied))));
+        }
+        self.responses.push(candidate.answer.ids().into_iter().take(len + 1).collect());
     }
 
     fn compare(&mut self, group: usize, rewards: Vec<(usize, Range<usize>, f32)>) {
@@ -184,8 +223,7 @@ impl Objective {
                 .iter_mut()
                 .for_each(|pull| pull.weight += term.advantage * unmet);
         }
-        for (response, tokens) in &self.golds {
-            let weight = self.weights.gold / self.golds.len() as f32;
+        for (response, tokens, weight) in &self.steady {
             pulls[*response][tokens.clone()].iter_mut().for_each(|pull| pull.weight += weight);
         }
         // Draws seldom show the other side of this choice, so it is pulled on directly. Where the plain
@@ -223,7 +261,7 @@ mod tests {
             request: Request::new(Prompt::Tokens(Vec::new())),
             document: String::new(),
             question: None,
-            source: Source::new("", None),
+            source: Source::new("a b c d", None),
             truth: Truth::Answers(vec!["Rome".into()]),
             prompt_tokens: 0,
             hint: None,
@@ -235,7 +273,8 @@ mod tests {
             measures: Measures { right: label.is_faithful(), ..Measures::default() },
         });
         let compare = if by_sentence { Objective::by_sentence } else { Objective::by_answer };
-        let objective = compare(&candidates, Prices::default(), Weights { gold: 4.0, ..Weights::default() });
+        let prices = Prices { copying: 1.0, ..Prices::default() };
+        let objective = compare(&candidates, prices, Weights { gold: 4.0, ..Weights::default() });
         let plain: Vec<_> = objective
             .responses
             .iter()
@@ -253,7 +292,7 @@ mod tests {
     #[test]
     fn a_pair_has_the_gradient_of_dpo() {
         let pulls = pulls([("a", None), ("b", Some(0..1))], false, [3.0, -1.0]);
-        let expected = [1.0, 1.0, -1.0, -1.0].map(|sign| sign * sigmoid(-BETA * 4.0));
+        let expected = [1.0, 0.0, -1.0, 0.0].map(|sign| sign * sigmoid(-BETA * 2.0));
         assert!(
             pulls.iter().zip(expected).all(|(pull, weight)| (pull.weight - weight).abs() < 1e-6),
             "{pulls:?}"
@@ -263,8 +302,7 @@ mod tests {
     #[test]
     fn a_supported_sentence_gains_in_a_summary_that_fails_and_should_have_ended_there() {
         let pulls = pulls([("Ab. Cd.", Some(4..7)), ("Gh.", Some(0..3))], true, [0.0; 2]);
-        let weights: Vec<_> = pulls.iter().map(|pull| pull.weight).collect();
-        assert_eq!(weights, [0.5, 0.5, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0, -0.5, -0.5, -0.5, 0.0]);
+        assert_eq!(weights(pulls.clone()), [0.5, 0.5, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0, -0.5, -0.5, -0.5, 0.0]);
         let ending = |token: usize| pulls[token].anchor.last().unwrap().1.exp();
         assert!((ending(3) - sigmoid(FORESIGHT)).abs() < 1e-6 && (ending(7) - 0.5).abs() < 1e-6);
     }
@@ -274,6 +312,28 @@ mod tests {
         let pulls = pulls([("in Rome, Rome", None), ("ROME", None)], false, [0.0; 2]);
         let pulled = (0..pulls.len()).filter(|&token| pulls[token].weight == 2.0);
         assert_eq!(pulled.collect::<Vec<_>>(), [3, 4, 5, 6, 14, 15, 16, 17]);
+    }
+
+    fn weights(pulls: Vec<Pull>) -> Vec<f32> {
+        pulls.iter().map(|pull| pull.weight).collect()
+    }
+
+    #[test]
+    fn what_follows_the_gold_string_or_a_wrong_sentence_does_not_count() {
+        let found = weights(pulls([("Rome ok. More.", None), ("No. More.", Some(0..9))], false, [0.0; 2]));
+        assert_eq!(found, [4.5, 4.5, 4.5, 4.5, 0.0, 0.0, 0.0, 0.0, 0.0, -0.5, -0.5, -0.5, 0.0]);
+    }
+
+    #[test]
+    fn a_lead_in_earns_nothing_for_an_unsupported_sentence() {
+        let found = weights(pulls([("S:\nAb", Some(3..5)), ("C", None)], true, [0.0; 2]));
+        assert_eq!(found, [-0.5, -0.5, -0.5, -0.5, -0.5, 0.0, 0.5, 0.0]);
+    }
+
+    #[test]
+    fn copied_tokens_pay_what_the_others_gain() {
+        let found = weights(pulls([("xyzxyz a b c d", None), ("No", Some(0..2))], true, [0.0; 2]));
+        assert_eq!(found[..14], [[1.0; 7], [0.0; 7]].concat());
     }
 
     #[test]

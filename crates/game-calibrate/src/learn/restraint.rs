@@ -9,12 +9,14 @@ use super::Task;
 
 /// The length to hold, relative to plain answers, for questions and for judged text. Plain summaries
 /// often run on until they are cut off.
-const LENGTHS: [f32; 2] = [1.07, 0.78];
+const LENGTHS: [f32; 2] = [1.09, 0.78];
 /// The most by which the share of copied 4-grams may rise, for the same two.
-const MAX_COPYING: [f32; 2] = [0.07, 0.04];
+const MAX_COPYING: [f32; 2] = [0.08, 0.04];
 /// Many prompts never end a summary early, so the length may stay over its mark. Pulling harder than
 /// this only makes the others terse.
 const MAX_STOPPING: f32 = 3.2;
+/// About where the prices settle for summaries. From 0, they would take hundreds of rows to get there.
+const JUDGED: Prices = Prices { length: 0.0, copying: 0.15, stopping: 2.0 };
 /// Tokens per unit of length in a reward.
 const TOKENS: f32 = 30.0;
 
@@ -37,19 +39,16 @@ pub struct Trial {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Prices {
     /// For questions.
-    length: f32,
-    copying: f32,
-    /// For judged text: what to add to the log-odds of ending after a sentence.
+    pub length: f32,
+    /// Of each token that copies.
+    pub copying: f32,
+    /// What to add to the log-odds of ending after a sentence.
     pub stopping: f32,
 }
 
 impl Prices {
-    pub fn of_length(&self, answer: &Measures) -> f32 {
-        self.length * answer.tokens as f32 / TOKENS
-    }
-
-    pub fn of_copying(&self, copied: f32) -> f32 {
-        self.copying * copied
+    pub fn of_length(&self, tokens: usize) -> f32 {
+        self.length * tokens as f32 / TOKENS
     }
 }
 
@@ -87,7 +86,8 @@ impl Sums {
 
 impl Restraint {
     pub fn new(task: Task) -> Self {
-        Self { task, recent: Sums::default(), shown: Sums::default(), accumulated: Prices::default() }
+        let accumulated = if task == Task::Judged { JUDGED } else { Prices::default() };
+        Self { task, recent: Sums::default(), shown: Sums::default(), accumulated }
     }
 
     /// How far length, as a log ratio, and copying are over their marks.
@@ -104,16 +104,16 @@ impl Restraint {
         self.shown.add(trial, 150.0);
         let [length, copying] = self.excess();
         self.accumulated.length = (self.accumulated.length + 0.003 * length).clamp(-0.6, 0.6);
-        self.accumulated.stopping = (self.accumulated.stopping + 0.1 * length).clamp(-3.0, 3.0);
-        self.accumulated.copying = (self.accumulated.copying + 0.06 * copying).clamp(0.0, 1.5);
+        self.accumulated.stopping = (self.accumulated.stopping + 0.02 * length).clamp(-3.0, 3.0);
+        self.accumulated.copying = (self.accumulated.copying + 0.01 * copying).clamp(0.0, 0.4);
     }
 
     pub fn prices(&self) -> Prices {
         let [length, copying] = self.excess();
         Prices {
             length: self.accumulated.length + 0.8 * length,
-            stopping: (self.accumulated.stopping + 6.0 * length).min(MAX_STOPPING),
-            copying: (self.accumulated.copying + 5.0 * copying).max(0.0),
+            stopping: (self.accumulated.stopping + 4.0 * length).min(MAX_STOPPING),
+            copying: (self.accumulated.copying + 1.2 * copying).max(0.0),
         }
     }
 
@@ -144,6 +144,6 @@ mod tests {
         let longer = prices(Task::Questions, Measures { right: true, tokens: 55, copied: 0.3 });
         assert!(longer.length > 0.1 && longer.copying == 0.0, "{longer:?}");
         let terse_copies = prices(Task::Judged, Measures { right: true, tokens: 20, copied: 0.5 });
-        assert!(terse_copies.stopping < -1.0 && terse_copies.copying > 0.2, "{terse_copies:?}");
+        assert!(terse_copies.stopping < 0.0 && terse_copies.copying > 0.2, "{terse_copies:?}");
     }
 }
