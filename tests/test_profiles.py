@@ -54,6 +54,21 @@ def test_source_heads_come_with_format_3_and_are_checked(tmp_path):
         assert "source_heads must ascend" in fails("profile", "show", profile)
 
 
+def test_neighbours_come_with_format_4_and_are_checked(tmp_path):
+    scores = {}
+    for format in 3, 4:
+        stored = FIXTURES / f"profile-format-{format}.json"
+        with Server("--model", MODELS / "llama2", "--profile", stored) as server:
+            chunks = server.ask(prompt="Hi", response="one two three four " * 4)["game"]["chunks"]
+            scores[format] = {round(chunk["score"], 4) for chunk in chunks}
+    # They have only an intercept, of -2.
+    assert scores[4] == {0.1192} != scores[3]
+    profile = json.loads(stored.read_text())
+    profile["response_detector"]["neighbours"]["weights"].pop()
+    (path := tmp_path / "short.json").write_text(json.dumps(profile))
+    assert "neighbours needs 4 weights" in fails("profile", "show", path)
+
+
 def test_with_no_profile_nothing_is_served_as_guarded():
     error = fails("serve", "--model", MODELS / "chain", "--port", 0)
     assert "game calibrate" in error and "--mode off" in error

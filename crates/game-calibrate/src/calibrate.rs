@@ -202,7 +202,10 @@ fn read(
     Calibration { setup, out, max_rows, seed, refine, .. }: &Calibration,
 ) -> anyhow::Result<(Vec<Row>, Vec<DataFile>)> {
     ensure!(*max_rows > 0 && setup.max_tokens() > 0, "--max-rows and --max-tokens must be at least 1");
-    ensure!(!(*refine && setup.preset.is_some()), "--preset paper learns no edit, so it cannot go with --refine");
+    ensure!(
+        !(*refine && setup.preset.is_some()),
+        "--preset paper learns no edit, so it cannot go with --refine"
+    );
     ensure!(!out.is_dir(), "--out must name a file, and {} is a folder", out.display());
     let folder = std::path::absolute(out)?.parent().map(Path::to_owned).unwrap_or_default();
     ensure!(folder.is_dir(), "--out is in {}, which does not exist", folder.display());
@@ -270,10 +273,15 @@ impl Run<'_> {
     }
 
     /// Fits all that concerns the model's own answers. The edit starts from that of `base`, and the rest of it is kept.
-    fn own_answers(&mut self, Parts([training, validation]): &Parts, base: Option<&Profile>) -> anyhow::Result<Profile> {
+    fn own_answers(
+        &mut self,
+        Parts([training, validation]): &Parts,
+        base: Option<&Profile>,
+    ) -> anyhow::Result<Profile> {
         let steps = training.len().div_ceil(BATCH);
         let start = base.and_then(|base| base.learned_edit.as_ref());
-        let start = start.map_or_else(|| vec![HeadEdit::default(); self.model.all_heads()], |edit| edit.concat());
+        let start =
+            start.map_or_else(|| vec![HeadEdit::default(); self.model.all_heads()], |edit| edit.concat());
         let mut learner = (!self.is_paper()).then(|| Learner::new(&start, steps)).transpose()?;
         let (mut plain, mut edited, mut lengths) = (Samples::new(), Samples::new(), [usize::MAX, 0]);
         let (model, features) = (self.model.clone(), self.features);
@@ -288,11 +296,12 @@ impl Run<'_> {
             learner.iter_mut().try_for_each(|learner| learner.step(&lesson))?;
             self.dropped += lesson.dropped;
             let held_out = is_held_out(step, steps);
-            lesson.plain.into_iter().for_each(|sample| plain.push(sample, held_out));
-            // Later steps' edits are close to the last.
-            if step >= steps * 2 / 5 {
-                lesson.edited.into_iter().for_each(|sample| edited.push(sample, held_out));
+            // What marks a wrong answer changes little with the edit, so more answers help more than closer ones.
+            if learner.is_some() && !held_out {
+                lesson.plain.iter().for_each(|sample| edited.push(sample.clone(), false));
             }
+            lesson.edited.into_iter().for_each(|sample| edited.push(sample, held_out));
+            lesson.plain.into_iter().for_each(|sample| plain.push(sample, held_out));
             self.progress
                 .advance(rows.len(), &learner.as_ref().map_or("drawing answers".into(), Learner::status));
         }
@@ -336,8 +345,12 @@ fn steer(profile: &mut Profile, edit: &[HeadEdit], detector: Detector) {
 pub(crate) fn blank(model: &ModelId, features: Features, edit: &[HeadEdit]) -> Profile {
     let detector = Detector { weights: vec![0.0; model.feature_len(features)], intercept: 0.0, answer: None };
     let mut profile = Profile::new(model.clone(), detector.clone());
-    profile.response_detector =
-        Some(ResponseDetector { detector: detector.clone(), flag_below: 0.0, coverage: None });
+    profile.response_detector = Some(ResponseDetector {
+        detector: detector.clone(),
+        flag_below: 0.0,
+        coverage: None,
+        neighbours: None,
+    });
     if !edit.is_empty() {
         steer(&mut profile, edit, detector);
     }

@@ -9,8 +9,8 @@ use crate::label::Label;
 use crate::regression::{Example, Regression, log_loss};
 use crate::statistics::{Reservoir, Scored, auroc, mean};
 
-const MAX_CHUNKS: usize = 12_000;
-const MAX_ANSWERS: usize = 5_000;
+const MAX_CHUNKS: usize = 45_000;
+const MAX_ANSWERS: usize = 10_000;
 /// Strongest first. The search ends once the held-out loss rises.
 const PENALTIES: [f64; 7] = [3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003];
 /// Two features would be lost among thousands under one penalty.

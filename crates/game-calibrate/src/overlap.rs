@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use game_core::sentences;
+use icu_normalizer::ComposingNormalizerBorrowed;
 use regex::Regex;
 
 pub fn raw_words(text: &str) -> impl Iterator<Item = &str> {
@@ -15,9 +16,12 @@ pub fn words(text: &str) -> Vec<String> {
     raw_words(text).map(str::to_lowercase).collect()
 }
 
-/// As in SQuAD's scoring: lower case, with no punctuation or articles.
+/// As in SQuAD's scoring: lower case, with no punctuation or articles. Accents match however they were saved.
 pub fn normalize(text: &str) -> String {
-    let text = text.to_lowercase().replace(|c: char| c.is_ascii_punctuation(), "");
+    let text = ComposingNormalizerBorrowed::new_nfc()
+        .normalize(text)
+        .to_lowercase()
+        .replace(|c: char| c.is_ascii_punctuation(), "");
     text.split_whitespace().filter(|word| !["a", "an", "the"].contains(word)).collect::<Vec<_>>().join(" ")
 }
 
@@ -130,6 +134,7 @@ mod tests {
         let answers = ["the Beatles".to_owned(), "A".to_owned()];
         assert!(contains_answer("It was \"BEATLES\", I think.", &answers));
         assert!(!contains_answer("It was a band.", &answers));
+        assert!(contains_answer("Beyonce\u{301} did.", &["Beyonc\u{e9}".to_owned()]));
     }
 
     #[test]

@@ -15,6 +15,12 @@ pub fn sigmoid(logit: f32) -> f32 {
     (1.0 / (1.0 + (-f64::from(logit)).exp())) as f32
 }
 
+/// The inverse of [`sigmoid`]. A score that has rounded to 0 or 1 gives about ±16.
+pub fn logit(score: f32) -> f32 {
+    let score = score.clamp(f32::EPSILON, 1.0 - f32::EPSILON);
+    (score / (1.0 - score)).ln()
+}
+
 impl Detector {
     /// The log-odds that a chunk is faithful. Features past the weights are not read.
     pub fn logit(&self, features: &[f32]) -> f32 {

@@ -6,8 +6,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Coverage, DataFile, Detector, Edit, EditKey, Features, HeadEdit, Mode, OnFlag, Prior, SettingError,
-    Settings,
+    Coverage, DataFile, Detector, Edit, EditKey, Features, HeadEdit, Mode, NEIGHBOURHOOD, OnFlag, Prior,
+    SettingError, Settings,
 };
 
 /// Scores are a few tens at most, so a larger edit is a mistake in the file.
@@ -56,6 +56,9 @@ pub struct ResponseDetector {
     pub detector: Detector,
     pub flag_below: f32,
     pub coverage: Option<Coverage>,
+    /// Scores each chunk again, from its [neighbourhood](crate::neighbourhoods). Format 3 lacks it.
+    #[serde(default)]
+    pub neighbours: Option<Detector>,
 }
 
 /// A detector fitted under one exact edit.
@@ -135,7 +138,7 @@ pub(crate) fn from_json<T: DeserializeOwned>(json: &serde_json::Value) -> Result
 }
 
 impl Profile {
-    pub const FORMAT: u32 = 3;
+    pub const FORMAT: u32 = 4;
 
     /// A profile with one detector, and the paper's settings.
     pub fn new(model: ModelId, detector: Detector) -> Self {
@@ -194,6 +197,12 @@ impl Profile {
                 return Err(SettingError::new("weights", "and intercept must be finite"));
             }
         }
+        if let Some(Detector { weights, intercept, .. }) = self.neighbours()
+            && (weights.len() != NEIGHBOURHOOD || !weights.iter().chain([intercept]).all(|x| x.is_finite()))
+        {
+            let problem = format!("needs {NEIGHBOURHOOD} weights and an intercept, all finite");
+            return Err(SettingError::new("response_detector.neighbours", problem));
+        }
         if let Some(edit) = &self.learned_edit {
             if edit.len() != layers || edit.iter().any(|layer| layer.len() != heads) {
                 return Err(SettingError::new("edit", format!("must have {shape}")));
@@ -246,9 +255,13 @@ impl Profile {
         Self { learned_edit: self.learned_edit.clone(), ..Self::new(self.model.clone(), detector) }
     }
 
+    pub fn neighbours(&self) -> Option<&Detector> {
+        self.response_detector.as_ref()?.neighbours.as_ref()
+    }
+
     /// The profile under which to read a response that was written elsewhere.
     pub fn for_responses(&self) -> Option<Self> {
-        let ResponseDetector { detector, flag_below, coverage } = self.response_detector.clone()?;
+        let ResponseDetector { detector, flag_below, coverage, .. } = self.response_detector.clone()?;
         let defaults = Settings {
             mode: Mode::Detect,
             prior: Prior::Decay,

@@ -150,6 +150,7 @@ impl Engine {
 
         let job = Arc::new(Job {
             logprobs: request.logprobs.or(reads_logprobs.then_some(0)),
+            neighbours: self.profile().and_then(Profile::neighbours).filter(|_| forced.is_some()).cloned(),
             request,
             guard,
             forced,

@@ -21,6 +21,11 @@ impl Error {
     pub fn invalid(param: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::Invalid { param: param.into(), problem: problem.into() }
     }
+
+    /// For a panic, whose own words are for the log alone.
+    pub fn fault() -> Self {
+        Self::Failed("the server met a fault of its own; please report it".into())
+    }
 }
 
 impl From<SettingError> for Error {

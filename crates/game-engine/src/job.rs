@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use game_core::{Guard, Profile, Settings};
+use game_core::{Detector, Guard, Profile, Settings};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use crate::choice::Choice;
@@ -23,6 +23,8 @@ pub struct Job {
     /// `None` in mode `off`.
     pub guard: Option<(Arc<Profile>, Settings)>,
     pub forced: Option<Forced>,
+    /// Scores a given response's chunks again, once all have been read.
+    pub neighbours: Option<Detector>,
     /// What picks ask for: the request's log-probabilities, or those that a detector reads.
     pub logprobs: Option<usize>,
     pub seed: i64,

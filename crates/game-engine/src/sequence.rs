@@ -10,12 +10,12 @@ use game_kernels::{Batch, Logprobs, Row, Segment};
 
 pub use self::advance::Outcome;
 pub use self::speculate::Extra;
-use crate::Error;
 use crate::blocks::{Blocks, Table};
 use crate::choice::Choice;
 use crate::pass::Pass;
 use crate::prefix::Root;
 use crate::text::Detokenizer;
+use crate::{Delta, Error};
 
 /// Enough for a retry of eight tokens, and its re-read.
 const OVERDUE_STEPS: usize = 9;
@@ -46,6 +46,8 @@ pub struct Sequence {
     discarded_tokens: usize,
     /// Over delivered chunks, the sum of their answer logits times their tokens. `None` once one has none.
     answer_logits: Option<f32>,
+    /// A given response's chunks, which wait for their neighbours' scores.
+    held: Vec<Delta>,
     finished: bool,
     /// It was running when a step panicked, and has not had a chunk accepted since.
     pub suspect: bool,
@@ -68,6 +70,7 @@ impl Sequence {
             cached_tokens: None,
             discarded_tokens: 0,
             answer_logits: Some(0.0),
+            held: Vec::new(),
             finished: false,
             suspect: false,
             choice,

@@ -27,7 +27,7 @@ impl ApiError {
 
     /// For a panic, which has been logged.
     pub(crate) fn fault() -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the server met a fault of its own; please report it")
+        Error::fault().into()
     }
 
     pub(crate) fn with_code(self, code: &'static str) -> Self {

@@ -1,7 +1,7 @@
 //! The detector for responses that were written elsewhere.
 
 use anyhow::Context;
-use game_core::{Coverage, ResponseDetector};
+use game_core::{Coverage, NEIGHBOURHOOD, ResponseDetector, neighbourhoods};
 use game_engine::{Engine, Request, Response};
 
 use super::{BATCH, Parts, Run, STEER, blank, is_held_out};
@@ -11,6 +11,10 @@ use crate::dataset::{Row, Written};
 use crate::detectors::{Fitted, Sample, Samples, scored};
 use crate::judge::Claim;
 use crate::label::Label;
+use crate::regression::Regression;
+
+/// Just enough to keep the weights finite where the chunks can be told apart without error.
+const NEIGHBOUR_PENALTY: f64 = 1e-4;
 
 fn reading(case: &Case, written: &Written) -> Request {
     Request { features: true, ..case.reading(Response::Text(written.text.clone())) }
@@ -37,18 +41,27 @@ impl Run<'_> {
         }
         let Fitted { detector, ablations } = samples.fit("responses", &self.model, self.features)?;
         self.record_ablations("response", ablations);
-        let mut scores = Vec::new();
+        // On the rows that it was fitted on, the detector is too sure of itself to need any neighbour.
+        let mut examples = Vec::new();
         for (step, rows) in validation.chunks(BATCH).enumerate() {
             let samples = self.read(&format!("responses-validation-{step}"), rows, &mut lengths)?;
-            scores.extend(scored(&detector, samples.iter().flat_map(|sample| &sample.chunks)));
+            for sample in samples {
+                let (scores, labels): (Vec<_>, Vec<_>) =
+                    scored(&detector, &sample.chunks).into_iter().unzip();
+                examples.extend(neighbourhoods(scores).into_iter().map(Vec::from).zip(labels));
+            }
         }
+        let (means, scales) = (&[0.0; NEIGHBOURHOOD], &[1.0; NEIGHBOURHOOD]);
+        let neighbours =
+            Regression { examples: &examples, means, scales, penalty: NEIGHBOUR_PENALTY }.fit()?;
         // No temperature applies to text that is already written.
         let coverage =
             Coverage { prompt_tokens: lengths, temperature: [0.0, 2.0], chunk_size: [STEER.chunk_size; 2] };
         Ok(ResponseDetector {
             detector,
-            flag_below: self.check_detector("response ", &scores)?,
+            flag_below: self.check_detector("response ", &scored(&neighbours, &examples))?,
             coverage: Some(coverage),
+            neighbours: Some(neighbours),
         })
     }
 

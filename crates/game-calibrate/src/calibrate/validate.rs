@@ -1,7 +1,7 @@
 //! Tries settings on documents that were not fitted on, and makes the best the default.
 
 use anyhow::{Context, ensure};
-use game_core::{Detector, EditKey, EditedDetector, Mode, Profile, Settings, sigmoid};
+use game_core::{Detector, EditKey, EditedDetector, Mode, Profile, Settings, logit, sigmoid};
 use game_engine::Request;
 use serde::{Deserialize, Serialize};
 
@@ -115,7 +115,7 @@ impl Run<'_> {
                 .iter()
                 .find(|(edit, _)| *edit == first_edit(&settings))
                 .map_or(0.0, |(_, shift)| *shift);
-            let moved = |score: f32| sigmoid((score / (1.0 - score)).ln() + shift);
+            let moved = |score: f32| sigmoid(logit(score) + shift);
             let chunks = outcomes[index].iter().flat_map(|outcome| &outcome.chunks);
             let scores: Vec<_> = chunks.map(|&(score, faithful)| (moved(score), faithful)).collect();
             // One attempt is given as λ = 0, so that a request can ask for retries with λ alone.

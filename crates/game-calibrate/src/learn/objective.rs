@@ -52,7 +52,8 @@ impl Candidate<'_> {
         let mut from = 0;
         for bytes in sentences(text) {
             if !text[..bytes.end].ends_with(':') || text[bytes.end..].trim().is_empty() {
-                let (start, range) = (found.last().map_or(0, |(tokens, _)| tokens.end), code_points(text, bytes));
+                let (start, range) =
+                    (found.last().map_or(0, |(tokens, _)| tokens.end), code_points(text, bytes));
                 found.push((start..self.answer.tokens_before(range.end), self.label.of(from..range.end)));
                 from = range.end;
             }
@@ -113,7 +114,8 @@ impl Objective {
         let (mut objective, mut rewards) = (Self { weights, ..Self::default() }, Vec::new());
         let golds: Vec<_> = candidates.iter().map(Candidate::gold_tokens).collect();
         let pulled = if weights.gold > 0.0 { golds.iter().flatten().count() } else { 0 };
-        if pulled == 0 && candidates.iter().all(|other| other.measures.right == candidates[0].measures.right) {
+        if pulled == 0 && candidates.iter().all(|other| other.measures.right == candidates[0].measures.right)
+        {
             return objective;
         }
         for (response, (candidate, gold)) in candidates.iter().zip(golds).enumerate() {
@@ -122,7 +124,11 @@ impl Objective {
             for (tokens, _) in candidate.sentences() {
                 let done = tokens.end >= answered.unwrap_or(0);
                 let foresight = if done && right { FORESIGHT } else { -FORESIGHT };
-                objective.stops.push(Stop { response, token: tokens.end, shift: prices.stopping + foresight });
+                objective.stops.push(Stop {
+                    response,
+                    token: tokens.end,
+                    shift: prices.stopping + foresight,
+                });
                 if done {
                     end = tokens.end;
                     break;

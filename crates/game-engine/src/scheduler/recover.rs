@@ -25,7 +25,7 @@ impl Scheduler {
         let culprit = self.advancing.take().or(self.running.iter().position(|sequence| sequence.suspect));
         for (index, mut sequence) in self.running.drain(..).enumerate().rev() {
             if Some(index) == culprit {
-                sequence.fail(Error::Failed("the server met a fault of its own; please report it".into()));
+                sequence.fail(Error::fault());
             } else {
                 sequence.restart();
                 sequence.suspect = culprit.is_none();

@@ -1,6 +1,6 @@
 //! What a step's results mean: tokens, the guard's decisions, and events for the client.
 
-use game_core::{Next, OnFlag, Plan, Reading, Verdict, sigmoid};
+use game_core::{Next, OnFlag, Plan, Reading, Verdict, neighbourhoods, sigmoid};
 use game_kernels::{Picked, Row};
 
 use super::Sequence;
@@ -211,12 +211,25 @@ impl Sequence {
             score: logits.map(|sum| sigmoid(sum / tokens as f32)),
         });
         self.finished = finish.is_some();
-        self.choice.job.send(Ok(Event::Delta(Delta {
+        let job = &self.choice.job;
+        self.held.push(Delta {
             choice: self.choice.index,
             text: pass.text,
             tokens: pass.output,
             chunk,
             finish,
-        })));
+        });
+        if let (Some(detector), Some((_, settings))) = (&job.neighbours, &job.guard) {
+            if !self.finished {
+                return;
+            }
+            let mut chunks: Vec<_> = self.held.iter_mut().flat_map(|delta| &mut delta.chunk).collect();
+            let found = neighbourhoods(chunks.iter().map(|chunk| chunk.score));
+            for (chunk, neighbourhood) in chunks.iter_mut().zip(found) {
+                chunk.score = sigmoid(detector.logit(&neighbourhood));
+                chunk.flagged = chunk.score < settings.flag_below;
+            }
+        }
+        self.held.drain(..).for_each(|delta| job.send(Ok(Event::Delta(delta))));
     }
 }

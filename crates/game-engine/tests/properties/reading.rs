@@ -15,7 +15,8 @@ fn with_all_features(engine: &Engine) -> Engine {
     let answer = Box::new(detector(None));
     profile.detector = detector(Some(answer));
     let detector = profile.detector.clone();
-    profile.response_detector = Some(ResponseDetector { detector, flag_below: 0.5, coverage: None });
+    profile.response_detector =
+        Some(ResponseDetector { detector, flag_below: 0.5, coverage: None, neighbours: None });
     engine.with_profile(profile).unwrap()
 }
 
@@ -61,6 +62,27 @@ fn reading_a_response_gives_what_writing_it_gave_in_one_step() {
         assert_eq!(ask(&reader, &Request { response, max_tokens: None, ..request }), written, "{family}");
         // LongRoPE starts again where it changes its factors.
         assert_eq!(when_idle(&reader).steps, 1 + u64::from(family == "phi3-long"), "{family}");
+    }
+}
+
+#[test]
+fn a_responses_chunks_are_scored_beside_their_neighbours_and_an_answers_are_not() {
+    let alone = with_all_features(&start("llama3", |_| {}));
+    let mut profile = alone.profile().unwrap().clone();
+    // The next chunk's score, whatever its own.
+    let next = Detector { weights: vec![0.0, 0.0, 1.0, 0.0], intercept: 0.0, answer: None };
+    profile.response_detector.as_mut().unwrap().neighbours = Some(next);
+    let beside = alone.with_profile(profile).unwrap();
+    let request = plain((20..45).collect(), 30, Mode::Detect);
+    assert_eq!(ask(&beside, &request), ask(&alone, &request));
+
+    let request = Request { response: Some(Response::Tokens((50..90).collect())), ..request };
+    let [own, moved] = [alone, beside].map(|engine| ask(&engine, &request));
+    assert_eq!(moved.ids(), own.ids());
+    let own: Vec<_> = own.chunks().map(|chunk| chunk.score).collect();
+    assert!(own.len() == 5 && (own[0] - own[1]).abs() > 1e-3, "{own:?}");
+    for (chunk, expected) in moved.chunks().zip([own[1], own[2], own[3], own[4], own[4]]) {
+        assert!((chunk.score - expected).abs() < 1e-5 && chunk.flagged == (expected < 0.5));
     }
 }
 
