@@ -73,11 +73,13 @@ def passes(*command: object) -> Result:
 
 KERNEL_TESTS = [BIN / "test-cuda", "--test-threads=1"]
 MODEL_TESTS = [BIN / "test-transformers", "--test-threads=1", "cuda::"]
+GRADIENT_TESTS = [BIN / "test-gradient", "--test-threads=1", "cuda::"]
 
 
 def tests() -> Cases:
     yield "kernel tests", partial(passes, *KERNEL_TESTS)
     yield "model tests", partial(passes, *MODEL_TESTS)
+    yield "gradient tests", partial(passes, *GRADIENT_TESTS)
 
 
 def sanitizer() -> Cases:
@@ -85,6 +87,7 @@ def sanitizer() -> Cases:
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         yield f"{tool}, kernel tests", partial(passes, *command, *KERNEL_TESTS)
         yield f"{tool}, model tests", partial(passes, *command, *MODEL_TESTS)
+        yield f"{tool}, gradient tests", partial(passes, *command, *GRADIENT_TESTS)
 
 
 def lens_profile(model: Path, heads: int) -> Path:

@@ -95,6 +95,24 @@ def test_the_profile_serves_answer_scores_and_warnings(made):
         assert [reply["game"]["chunks"][0]["attempts"] for reply in replies] == [1, 2]
 
 
+def test_refining_goes_on_from_the_edit_and_keeps_the_detector_for_responses(made, tmp_path):
+    before = json.loads(made[0].read_text())
+    # Far more than one pass could learn, so it can only have been carried over.
+    before["learned_edit"][0][0] = [0, 0, 3, 0]
+    before["response_detector"] = {"detector": before["detector"], "flag_below": 0.25}
+    (base := tmp_path / "base.json").write_text(json.dumps(before))
+    data, out = documents(tmp_path), tmp_path / "out.json"
+    with JudgeServer() as judge:
+        succeeds(*command(data, out, judge, "--refine", "--profile", base, "--seed", 1))
+        assert "needs a profile with a learned edit" in fails(*command(data, out, judge, "--refine"))
+        assert "cannot go with" in fails(*command(data, out, judge, "--refine", "--preset", "paper"))
+    after = json.loads(out.read_text())
+    assert after["learned_edit"] != before["learned_edit"] and after["detector"] != before["detector"]
+    assert after["learned_edit"][0][0] == pytest.approx([0, 0, 3, 0], abs=0.5)
+    assert after["response_detector"]["flag_below"] == 0.25 and len(after["data"]) == 2
+    assert after["origin"].startswith(before["origin"]) and "Refined" in after["origin"]
+
+
 def test_a_run_that_was_cut_off_resumes_to_the_same_profile(made, tmp_path):
     out, data = tmp_path / "profile.json", documents(tmp_path)
     out.write_text("precious")

@@ -1,6 +1,7 @@
 """The CUDA build, on the emulator. scripts/test-cuda builds both, and runs these."""
 
 import ctypes.util
+import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 from harness import BINARY, MODELS, Server, copy_model, fails, game, import_lens
+from judge_server import JudgeServer
+from test_calibrate import documents
 
 EMULATOR = os.environ.get("TEST_EMULATOR")
 pytestmark = pytest.mark.skipif(not EMULATOR, reason="scripts/test-cuda runs these")
@@ -146,3 +149,14 @@ def test_every_mode_follows_the_cpu_under_load(family, tmp_path):
     assert len(errors) >= 36
     # Two attempts with the same tokens may tie too, and leave different rows in the cache.
     assert sorted(errors)[len(errors) * 9 // 10] < 0.005
+
+
+def test_calibration_runs_on_the_gpu_and_keeps_room_for_its_gradients(tmp_path):
+    data, out = documents(tmp_path, 42), tmp_path / "profile.json"
+    with JudgeServer() as judge:
+        flags = ["calibrate", "--model", MODELS / "qwen2", "--data", data, "--out", out, "--judge", judge.url]
+        assert "weights and buffers need" in fails(*flags, "--max-tokens", 100, env=card())
+        result = game(*flags, "--max-tokens", 6, env=card())
+    assert result.returncode == 0 and "on the GPU" in result.stderr, result.stderr
+    edit = json.loads(out.read_text())["learned_edit"]
+    assert all(0 < abs(flat) < 1 for layer in edit for _, flat, _, _ in layer)

@@ -12,7 +12,7 @@ use game_core::{
     Coverage, DataFile, Detector, EditedDetector, Features, HeadEdit, Mode, ModelId, Prior, Profile,
     ResponseDetector, Settings,
 };
-use game_engine::{Device, Engine, profiles};
+use game_engine::{Engine, profiles};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
@@ -113,9 +113,8 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
     let paper = setup.preset == Some(Preset::Paper);
     let engine = &setup.start(|engine| {
         engine.mode = Some(Mode::Off);
-        // Only the CPU has a backward pass.
-        if !paper && fits && engine.device == Device::Auto {
-            engine.device = Device::Cpu;
+        if fits && !paper {
+            engine.gradient_rows = Teacher::MAX_RESPONSES * (setup.max_tokens() + 1);
         }
     })?;
     let base = engine.profile().filter(|_| options.refine || !fits);

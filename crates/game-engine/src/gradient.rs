@@ -127,6 +127,6 @@ impl Gradient {
             )
         };
         let gradient = model.gradient(&batch, Box::new(by_response)).map_err(failed)?;
-        gradient.ok_or_else(|| Error::Failed("this device has no backward pass; use --device cpu".into()))
+        gradient.ok_or_else(|| Error::Failed("this device has no backward pass".into()))
     }
 }

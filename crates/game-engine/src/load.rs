@@ -51,6 +51,8 @@ pub struct Options {
     pub max_queue: usize,
     pub max_work: usize,
     pub draft: bool,
+    /// On a GPU, the KV cache leaves room for the gradient of this many tokens.
+    pub gradient_rows: usize,
 }
 
 impl Default for Options {
@@ -71,6 +73,7 @@ impl Default for Options {
             kv_memory: ByteSize::gib(4),
             gpu_kv_memory: None,
             prefix_cache_memory: ByteSize::mib(160),
+            gradient_rows: 0,
             max_running: 64,
             max_queue: 1024,
             max_work: usize::MAX,

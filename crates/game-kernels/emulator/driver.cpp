@@ -240,28 +240,31 @@ cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace, size_t
     return CUBLAS_STATUS_SUCCESS;
 }
 
-// Column-major C (m x n) = alpha * transpose(A (k x m)) * B (k x n) + beta * C.
+// Column-major C (m x n) = alpha * (A (m x k), or transpose(A (k x m))) * B (k x n) + beta * C.
 cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cublasOperation_t op_b, int m,
                             int n, int k, const void* alpha_at, const void* a, cudaDataType a_type, int lda,
                             const void* b, cudaDataType b_type, int ldb, const void* beta_at, void* c,
                             cudaDataType c_type, int ldc, cublasComputeType_t compute, cublasGemmAlgo_t) {
     Call call(true);
     const bool is_bf16 = a_type == CUDA_R_16BF;
-    require(op_a == CUBLAS_OP_T && op_b == CUBLAS_OP_N && (is_bf16 || a_type == CUDA_R_16F) &&
+    const bool transposed = op_a == CUBLAS_OP_T;
+    require((transposed || op_a == CUBLAS_OP_N) && op_b == CUBLAS_OP_N && (is_bf16 || a_type == CUDA_R_16F) &&
                 b_type == a_type && c_type == CUDA_R_32F && compute == CUBLAS_COMPUTE_32F &&
                 handle->has_workspace,
             "this kind of product is not emulated");
-    if (m < 1 || n < 1 || k < 1 || lda < k || ldb < k || ldc < m) return CUBLAS_STATUS_INVALID_VALUE;
+    if (m < 1 || n < 1 || k < 1 || lda < (transposed ? k : m) || ldb < k || ldc < m)
+        return CUBLAS_STATUS_INVALID_VALUE;
     const float alpha = *static_cast<const float*>(alpha_at) * (is_faulty("gemm") ? 1.1f : 1.0f);
     const float beta = *static_cast<const float*>(beta_at);
+    const auto at = [=](size_t row, size_t i) { return transposed ? row * lda + i : i * lda + row; };
     submit(handle->stream, [=] {
-        const auto* weights = static_cast<uint16_t*>(checked(CUdeviceptr(a), 2 * (size_t(m - 1) * lda + k)));
+        const auto* weights = static_cast<uint16_t*>(checked(CUdeviceptr(a), 2 * (at(m - 1, k - 1) + 1)));
         const auto* inputs = static_cast<uint16_t*>(checked(CUdeviceptr(b), 2 * (size_t(n - 1) * ldb + k)));
         auto* out = static_cast<float*>(checked(CUdeviceptr(c), 4 * (size_t(n - 1) * ldc + m)));
         std::vector<float> left(k), right(size_t(n) * k);
         for (size_t i = 0; i < right.size(); i++) right[i] = widen(inputs[i / k * ldb + i % k], is_bf16);
         for (size_t row = 0; row < size_t(m); row++) {
-            for (int i = 0; i < k; i++) left[i] = widen(weights[row * lda + i], is_bf16);
+            for (int i = 0; i < k; i++) left[i] = widen(weights[at(row, i)], is_bf16);
             for (size_t column = 0; column < size_t(n); column++) {
                 float sum = 0.0f;
 #pragma omp simd reduction(+ : sum)

@@ -18,7 +18,7 @@ pub struct Pull {
 /// Each method undoes the operation of [`Ops`] that it is named for, and they must be called in the
 /// reverse of that order. Gradients reach only a batch's own rows: earlier keys are constants.
 pub trait Backward<O: Ops> {
-    /// While on, operations keep what their gradients need. Turning it off frees all that.
+    /// While on, operations keep what their gradients need. Turning it off forgets all that.
     fn record(&mut self, on: bool);
 
     fn zeros(&mut self, rows: usize, width: usize, out: &mut O::Rows) -> Result<()>;

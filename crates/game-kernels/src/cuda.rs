@@ -2,6 +2,7 @@
 //! most steps is once, as one graph.
 
 mod attention;
+mod backward;
 mod check;
 mod gpu;
 mod kernel;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use game_core::HeadStats;
 
 use self::attention::Attention;
+use self::backward::Tape;
 pub use self::gpu::Gpu;
 use self::kernel::{Kernel, Kernels, Launch, args};
 use self::matrix::{Format, Matrix, Vector};
@@ -26,7 +28,7 @@ use self::pick::{Entry, Record};
 pub use self::queue::GraphCounts;
 use self::queue::Queue;
 use self::rows::{Arena, Kind, Rows};
-use crate::{Batch, Error, Geometry, Ops, Pick, Picked, Precision, Result, Weights};
+use crate::{Backward, Batch, Error, Geometry, Ops, Pick, Picked, Precision, Result, Weights};
 
 /// The steps that buffers are made for at the start. They grow for a larger one.
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,8 +56,10 @@ pub struct Cuda {
     geometry: Geometry,
     attention: Attention,
     arena: Arena,
-    /// A gated product before its SwiGLU, or the sampler's lists.
+    /// A gated product before its SwiGLU, the sampler's lists, or what a gradient needs for a moment.
     scratch: Buffer,
+    tape: Tape,
+    /// Picks, or the gradient of a layer's edit.
     picked: Output,
     hidden: Output,
     hidden_width: usize,
@@ -79,6 +83,7 @@ impl Cuda {
             geometry,
             arena: Arena::new(gpu, workspace.buffer_bytes())?,
             scratch: Buffer::zeroed(&gpu.stream, workspace.buffer_bytes())?,
+            tape: Tape::default(),
             picked: Output::new(&gpu.stream, 1 << 12)?,
             hidden: Output::new(&gpu.stream, workspace.rows.min(queue::MAX_GRAPH_ROWS) * workspace.width)?,
             hidden_width: 0,
@@ -112,7 +117,7 @@ impl Cuda {
     fn product(&mut self, x: &Rows, matrix: &Matrix, out: u64, add: bool) {
         let (rows, inputs, outputs) = (x.padded(), matrix.columns, matrix.rows);
         let (x, weights) = (self.arena.read(x, Kind::Narrow, inputs), matrix.weights.address());
-        self.queue.push(Launch::Product { x, weights, out, rows, inputs, outputs, add });
+        self.queue.push(Launch::Product { x, weights, out, rows, inputs, outputs, transpose: true, add });
         if let Some(bias) = &matrix.bias {
             self.queue.push(Launch::elements(Kernel::AddBias, rows, outputs, args![bias, outputs, out]));
         }
@@ -151,6 +156,8 @@ impl Ops for Cuda {
             panic!("the GPU has failed, and only a restart can help");
         }
         self.queue.begin(batch.rows().len());
+        // A recorded step has too many lists of launches to be worth their graphs.
+        self.queue.recurring &= !self.tape.recording;
         self.arena.begin();
         self.attention.begin(&mut self.queue, batch)
     }
@@ -165,6 +172,7 @@ impl Ops for Cuda {
     fn rms_norm(&mut self, x: &Rows, weight: &Vector, out: &mut Rows) -> Result<()> {
         let out = self.arena.write(&mut self.queue, out, Kind::Narrow, [x.len, x.width])?;
         let from = self.arena.read(x, Kind::Wide, weight.len);
+        self.save(from, [x.len, x.width])?;
         let args = args![from, &weight.values, x.width, self.geometry.norm_eps, out];
         self.queue.push(Launch::rows(Kernel::RmsNorm, x.padded(), x.width, args));
         Ok(())
@@ -181,7 +189,7 @@ impl Ops for Cuda {
         let out = self.arena.write(&mut self.queue, out, Kind::Narrow, [x.len, width])?;
         self.product(x, matrix, both, false);
         self.queue.push(Launch::elements(Kernel::Swiglu, x.padded(), width, args![both, width, out]));
-        Ok(())
+        self.save(both, [x.len, matrix.rows])
     }
 
     fn add_linear(&mut self, x: &Rows, matrix: &Matrix, residual: &mut Rows) -> Result<()> {
@@ -199,8 +207,13 @@ impl Ops for Cuda {
     ) -> Result<()> {
         let Geometry { heads, kv_heads, head_dim, .. } = self.geometry;
         assert_eq!(qkv.len, batch.rows().len());
-        let qkv = self.arena.read(qkv, Kind::Wide, (heads + 2 * kv_heads) * head_dim);
-        self.attention.store(&mut self.queue, layer, qk_norm, qkv)?;
+        let from = self.arena.read(qkv, Kind::Wide, (heads + 2 * kv_heads) * head_dim);
+        if qk_norm.is_some() {
+            self.save(from, [qkv.len, qkv.width])?;
+        }
+        self.attention.store(&mut self.queue, layer, qk_norm, from)?;
+        let (queries, shape) = self.attention.queries();
+        self.save(queries, shape)?;
         // A step with no output ends here.
         if self.is_last(layer) && batch.rows().iter().all(|row| !row.stats && row.pick.is_none()) {
             self.finish()?;
@@ -246,6 +259,7 @@ impl Ops for Cuda {
         let adjusted = candidates + (len * size_of::<u64>()) as u64;
         let out = self.queue.fit_output(&mut self.picked, words)?;
         let from = self.arena.read(logits, Kind::Wide, vocab);
+        self.save(from, [logits.len, vocab])?;
         let table = self.queue.table(records.clone(), 1, Record::padding());
         let args = args![from, vocab, table, kernel::Arg::Pool(0), adjusted, candidates, out];
         self.queue.push(Launch::rows(Kernel::Pick, logits.padded(), vocab, args));
@@ -276,5 +290,9 @@ impl Ops for Cuda {
     fn hidden(&self, row: usize) -> &[f32] {
         let start = self.attention.scored_index(row) * self.hidden_width;
         bytemuck::cast_slice(&self.hidden.host()[start..][..self.hidden_width])
+    }
+
+    fn backward(&mut self) -> Option<&mut dyn Backward<Self>> {
+        Some(self)
     }
 }

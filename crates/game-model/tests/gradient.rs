@@ -7,7 +7,9 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 const MODELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/models");
+const FAMILIES: [&str; 7] = ["llama2", "llama3", "llama-biases", "mistral", "phi3", "qwen2", "qwen3"];
 const PROMPT: usize = 37;
+const BLOCKS: usize = 9;
 
 struct Case {
     config: Config,
@@ -47,8 +49,11 @@ impl Case {
         Segment { start, context_len: PROMPT - 3, blocks, ..Segment::default() }
     }
 
-    fn model(&self, isa: Isa, precision: Precision) -> impl Model {
-        let ops = Cpu::new(isa, precision, self.config.geometry.clone(), 9).unwrap();
+    fn cpu(&self, isa: Isa, precision: Precision) -> impl Model {
+        self.model(Cpu::new(isa, precision, self.config.geometry.clone(), BLOCKS).unwrap())
+    }
+
+    fn model(&self, ops: impl Ops) -> impl Model {
         let (mut model, mut batch) =
             (Decoder::load(ops, &self.config, &self.checkpoint).unwrap(), Batch::default());
         batch.push(Self::segment(0, vec![0, 1, 2]), self.prompt.clone());
@@ -77,9 +82,8 @@ impl Case {
         self.responses.iter().flatten().map(|(_, pull)| pull.clone()).collect()
     }
 
-    fn gradient(&self, isa: Isa, precision: Precision) -> Vec<f32> {
-        let gradient =
-            self.model(isa, precision).gradient(&self.batch(&self.edit), Box::new(|_| self.pulls()));
+    fn gradient(&self, model: &mut impl Model) -> Vec<f32> {
+        let gradient = model.gradient(&self.batch(&self.edit), Box::new(|_| self.pulls()));
         gradient.unwrap().unwrap().into_iter().flat_map(<[f32; 4]>::from).collect()
     }
 
@@ -101,9 +105,9 @@ impl Case {
 fn gradients_match_finite_differences() {
     // Small, because `sharpen` has a kink wherever the top key changes.
     const STEP: f32 = 0.001;
-    for family in ["llama2", "llama3", "llama-biases", "mistral", "phi3", "qwen2", "qwen3"] {
+    for family in FAMILIES {
         let case = Case::new(&format!("{MODELS}/{family}"));
-        let mut model = case.model(Isa::best(), Precision::F32);
+        let mut model = case.cpu(Isa::best(), Precision::F32);
         let slope = |index: usize| {
             let [above, below] = [STEP, -STEP].map(|step| {
                 let mut edit = case.edit.clone();
@@ -115,7 +119,7 @@ fn gradients_match_finite_differences() {
         let expected: Vec<_> = (0..4 * case.edit.len()).map(slope).collect();
         let largest = expected.iter().fold(0.0_f32, |largest, x| largest.max(x.abs()));
         for isa in Isa::available() {
-            let found = case.gradient(isa, Precision::F32);
+            let found = case.gradient(&mut case.cpu(isa, Precision::F32));
             let close = found
                 .iter()
                 .zip(&expected)
@@ -143,10 +147,37 @@ fn a_real_models_gradient_keeps_its_direction_in_fewer_bits() {
     case.edit.iter_mut().flatten().for_each(|column| *column /= 3.0);
 
     let [exact, others @ ..] = [Precision::F32, Precision::Bf16, Precision::Int8]
-        .map(|precision| case.gradient(Isa::best(), precision));
+        .map(|precision| case.gradient(&mut case.cpu(Isa::best(), precision)));
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
     let cosines =
         others.map(|other| dot(&exact, &other) / (dot(&exact, &exact) * dot(&other, &other)).sqrt());
     println!("{cosines:?}");
     assert!(cosines[0] > 0.99 && cosines[1] > 0.98, "{cosines:?}");
+}
+
+/// It runs on whichever driver is loaded: a card's, or the emulator's.
+#[cfg(feature = "cuda")]
+mod cuda {
+    use super::*;
+
+    #[test]
+    fn gradients_match_the_cpus() {
+        let gpu = Gpu::open().unwrap();
+        for (precision, usual) in [(Precision::F16, 0.01), (Precision::Bf16, 0.05)] {
+            let mut errors = FAMILIES.map(|family| {
+                let case = Case::new(&format!("{MODELS}/{family}"));
+                let ops =
+                    Cuda::new(&gpu, precision, case.config.geometry.clone(), BLOCKS, Workspace::default());
+                let model = &mut case.model(ops.unwrap());
+                let found = case.gradient(model);
+                // The tape's buffers are used again.
+                assert!(family != "qwen3" || case.gradient(model) == found);
+                trial::error(&found, &case.gradient(&mut case.cpu(Isa::best(), Precision::F32)))
+            });
+            println!("{precision}: {errors:?}");
+            // Where rounding changes a head's top key, the gradient through `sharpen` jumps.
+            errors.sort_by(f32::total_cmp);
+            assert!(errors[4] < usual && errors[6] < 0.15, "{precision}: {errors:?}");
+        }
+    }
 }

@@ -56,6 +56,9 @@ type Labelled = Vec<(Answer, Option<Label>)>;
 impl Teacher<'_> {
     pub const MAX_TEMPERATURE: f32 = TEMPERATURES[TEMPERATURES.len() - 1];
 
+    /// In one gradient: those compared, and a refusal.
+    pub const MAX_RESPONSES: usize = COMPARED[0][0] + COMPARED[0][1] + 1;
+
     /// With no learner, it only gathers plain answers for the detector.
     pub fn teach(
         &mut self,

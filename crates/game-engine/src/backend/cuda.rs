@@ -14,6 +14,17 @@ use crate::{Device, Options, StartError};
 const RESERVE: u64 = 1 << 30;
 /// The driver rounds each large allocation up to this.
 const PAGE: usize = 2 << 20;
+/// The longest prompt whose gradient has room kept for it. A longer one takes from the reserve.
+const GRADIENT_KEYS: usize = 8192;
+
+/// A row's share of the tape and of one layer's attention weights, in buffers that grow by half.
+fn gradient_row_bytes(config: &Config) -> usize {
+    let Geometry { heads, kv_heads, head_dim, .. } = config.geometry;
+    let attention = (2 * heads + 2 * kv_heads) * head_dim;
+    let layer = 2 * config.hidden_size + attention + 2 * config.intermediate_size;
+    let words = config.geometry.layers() * layer + config.vocab_size + 2 * heads * GRADIENT_KEYS;
+    words * size_of::<f32>() * 3 / 2
+}
 
 /// `None` if the model is to run on the CPU. A card that fails its check or is too small is an error even
 /// under `auto`, since serving slowly from the CPU would hide that.
@@ -43,7 +54,8 @@ pub fn choose(options: &Options, config: &Config) -> Result<Option<Backend>, Sta
     // An output layer is counted even if the config ties it, since the checkpoint may still have one.
     let parameters = config.layer_parameters() + 2 * config.vocab_size * config.hidden_size;
     let rounding = (4 * config.geometry.layers() + 2) * PAGE;
-    let needed = ByteSize((2 * parameters + rounding + workspace.bytes()) as u64 + RESERVE);
+    let buffers = workspace.bytes() + options.gradient_rows * gradient_row_bytes(config);
+    let needed = ByteSize((2 * parameters + rounding + buffers) as u64 + RESERVE);
     let free = ByteSize(gpu.free_memory()? as u64);
     let Some(left) = free.as_u64().checked_sub(needed.as_u64()).map(ByteSize) else {
         return Err(StartError::Options(format!(

@@ -167,23 +167,41 @@ impl Attention {
         norms: Option<&[Vector; 2]>,
         qkv: u64,
     ) -> Result<()> {
+        let (Geometry { heads, kv_heads, .. }, rows) = (&self.geometry, bucket(self.data.len()));
+        let queries = queue.fit(&mut self.queries, rows * heads * self.padded_dim * Format::BYTES)?;
+        let mut args = self.rotation(qkv, norms);
+        args.extend(args![self.slots, self.padded_dim, queries, self.layer_cache(layer)]);
+        queue.push(Launch::heads(Kernel::Store, rows, heads + 2 * kv_heads, args));
+        Ok(())
+    }
+
+    /// The arguments that the store kernel and its inverse start with.
+    pub fn rotation(&self, qkv: u64, norms: Option<&[Vector; 2]>) -> Vec<Arg> {
         let Geometry { heads, kv_heads, head_dim, norm_eps, .. } = self.geometry;
         assert!(norms.into_iter().flatten().all(|norm| norm.len == head_dim));
         let [query_norm, key_norm] = [0, 1].map(|i| norms.map_or(0, |norms| norms[i].values.address()));
-        let (rows, rotated) = (bucket(self.data.len()), self.geometry.rope.frequencies.len());
-        let queries = queue.fit(&mut self.queries, rows * heads * self.padded_dim * Format::BYTES)?;
-        let mut args = args![qkv, self.slots, self.angles, query_norm, key_norm, norm_eps];
-        args.extend(args![
-            heads,
-            kv_heads,
-            head_dim,
-            self.padded_dim,
-            rotated,
-            queries,
-            self.layer_cache(layer)
-        ]);
-        queue.push(Launch::heads(Kernel::Store, rows, heads + 2 * kv_heads, args));
-        Ok(())
+        let rotated = self.geometry.rope.frequencies.len();
+        args![qkv, self.angles, query_norm, key_norm, norm_eps, heads, kv_heads, head_dim, rotated]
+    }
+
+    /// Where the last [`Self::store`] left its queries, and their shape in words.
+    pub fn queries(&self) -> (u64, [usize; 2]) {
+        let width = self.geometry.heads * self.padded_dim * Format::BYTES / size_of::<f32>();
+        (self.queries.address(), [self.data.len(), width])
+    }
+
+    /// The arguments that every attention kernel starts with.
+    fn shared(&self, layer: usize, records: Arg, queries: u64, out: u64) -> Vec<Arg> {
+        let Geometry { heads, kv_heads, head_dim, .. } = self.geometry;
+        args![records, Arg::Pool(0), queries, self.layer_cache(layer), layer, heads, kv_heads, head_dim, out]
+    }
+
+    /// The same, for a layer of this step in which every row has attended, with a copy of its queries.
+    pub fn recorded(&self, layer: usize, queries: u64) -> Vec<Arg> {
+        let whole = |plan: &&Staged| {
+            plan.window == self.geometry.windows[layer] && plan.rows.len() == self.data.len()
+        };
+        self.shared(layer, self.plans.iter().find(whole).expect("every row has attended").queries, queries, 0)
     }
 
     /// Attends with the queries of the last [`Self::store`]. `out` has room for the bucket of `rows`.
@@ -195,7 +213,7 @@ impl Attention {
         rows: &[usize],
         out: u64,
     ) -> Result<()> {
-        let Geometry { heads, kv_heads, head_dim, .. } = self.geometry;
+        let Geometry { heads, kv_heads, .. } = self.geometry;
         let window = self.geometry.windows[layer];
         let known = self.plans.iter().position(|plan| plan.window == window && plan.rows == rows);
         let index = known.unwrap_or_else(|| self.stage(queue, layer, batch, rows));
@@ -203,8 +221,7 @@ impl Attention {
         let partials =
             queue.fit(&mut self.partials, partials * heads * Self::partial_bytes(self.padded_dim))?;
 
-        let mut shared = args![queries, Arg::Pool(0), &self.queries, self.layer_cache(layer)];
-        shared.extend(args![layer, heads, kv_heads, head_dim, out]);
+        let shared = self.shared(layer, queries, self.queries.address(), out);
         let with = |more: Vec<Arg>| [&shared[..], &more].concat();
         if count > 0 {
             queue.recurring = false;

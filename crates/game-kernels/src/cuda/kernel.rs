@@ -32,13 +32,28 @@ pub enum Kernel {
     Split,
     Merge,
     Probe,
+    PickBackward,
+    RmsNormBackward,
+    StoreBackward,
+    Narrow,
+    SwigluBackward,
+    QueryBackward,
+    KeyBackward,
 }
 
 impl Kernel {
     fn name(self, format: Format, padded_dim: usize) -> String {
         match self {
             Self::SelectRows | Self::AddBias | Self::CopyBlocks | Self::Pick => self.to_string(),
-            Self::Embed | Self::RmsNorm | Self::Swiglu | Self::Store => format!("{self}_{format}"),
+            Self::PickBackward | Self::RmsNormBackward | Self::StoreBackward => self.to_string(),
+            Self::Narrow
+            | Self::SwigluBackward
+            | Self::QueryBackward
+            | Self::KeyBackward
+            | Self::Embed
+            | Self::RmsNorm
+            | Self::Swiglu
+            | Self::Store => format!("{self}_{format}"),
             Self::Prefill | Self::Split | Self::Merge | Self::Probe => {
                 format!("{self}_{format}_{padded_dim}")
             }
@@ -94,7 +109,7 @@ pub enum Launch {
         threads: usize,
         args: Vec<Arg>,
     },
-    /// `out` (f32) is set to, or raised by, `x` times the transpose of `weights`. All are row-major.
+    /// `out` (f32) is set to, or raised by, `x` times `weights` or their transpose. All are row-major.
     Product {
         x: u64,
         weights: u64,
@@ -102,6 +117,7 @@ pub enum Launch {
         rows: usize,
         inputs: usize,
         outputs: usize,
+        transpose: bool,
         add: bool,
     },
 }
@@ -115,6 +131,11 @@ impl Launch {
     /// A warp for each head of each row.
     pub fn heads(kernel: Kernel, rows: usize, heads: usize, args: Vec<Arg>) -> Self {
         Self::Kernel { kernel, grid: [rows, heads.div_ceil(4)], threads: 4 * WARP, args }
+    }
+
+    /// A block for each head of each row, and a thread for each dimension of the largest head.
+    pub fn dimensions(kernel: Kernel, rows: usize, heads: usize, args: Vec<Arg>) -> Self {
+        Self::Kernel { kernel, grid: [rows, heads], threads: 4 * WARP, args }
     }
 
     /// A block for each row, with about four elements to a thread.
@@ -169,18 +190,22 @@ impl Kernels {
                     )
                 }?;
             }
-            Launch::Product { x, weights, out, rows, inputs, outputs, add } => {
+            Launch::Product { x, weights, out, rows, inputs, outputs, transpose, add } => {
                 let format = match self.format {
                     Format::Bf16 => cudaDataType::CUDA_R_16BF,
                     Format::F16 => cudaDataType::CUDA_R_16F,
                 };
                 let (alpha, beta) = (1f32, f32::from(add));
+                let (operation, stride) = match transpose {
+                    true => (cublasOperation_t::CUBLAS_OP_T, inputs),
+                    false => (cublasOperation_t::CUBLAS_OP_N, outputs),
+                };
                 // cuBLAS is column-major, so it is asked for the transpose: the weights times x's transpose.
                 // SAFETY: the caller's promise. The two factors are read before the call returns.
                 unsafe {
                     cublas::result::gemm_ex(
                         *self.gpu.blas.handle(),
-                        cublasOperation_t::CUBLAS_OP_T,
+                        operation,
                         cublasOperation_t::CUBLAS_OP_N,
                         outputs as i32,
                         rows as i32,
@@ -188,7 +213,7 @@ impl Kernels {
                         (&raw const alpha).cast(),
                         weights as *const _,
                         format,
-                        inputs as i32,
+                        stride as i32,
                         x as *const _,
                         format,
                         inputs as i32,

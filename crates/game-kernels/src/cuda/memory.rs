@@ -24,9 +24,14 @@ impl Buffer {
             Error::Cuda(format!("cannot reserve {bytes} bytes on the GPU: {}", Error::from(error)))
         })?;
         let buffer = Self { stream: stream.clone(), address, bytes };
-        // SAFETY: this is the whole of the new allocation.
-        unsafe { result::memset_d8_async(address, 0, bytes, stream.cu_stream()) }?;
-        Ok(buffer)
+        buffer.clear().map(|()| buffer)
+    }
+
+    /// Sets it to 0, in the stream's order.
+    pub fn clear(&self) -> Result<()> {
+        self.stream.context().bind_to_thread()?;
+        // SAFETY: this is the whole of the allocation.
+        Ok(unsafe { result::memset_d8_async(self.address, 0, self.bytes, self.stream.cu_stream()) }?)
     }
 
     pub fn from_slice<T: Pod>(stream: &Arc<CudaStream>, values: &[T]) -> Result<Self> {

@@ -42,6 +42,17 @@ pub struct Entry {
     value: f32,
 }
 
+impl Entry {
+    pub fn index(token: u32, vocab: usize) -> i32 {
+        assert!((token as usize) < vocab, "no such token");
+        token as i32
+    }
+
+    pub fn new(token: u32, vocab: usize, value: f32) -> Self {
+        Self { token: Self::index(token, vocab), value }
+    }
+}
+
 impl Record {
     pub fn padding() -> Self {
         Self { out: NONE, given: NONE, logprobs: NONE, ..Self::zeroed() }
@@ -50,10 +61,7 @@ impl Record {
     /// Adds the pick's lists to the pool.
     pub fn new(queue: &mut Queue, pick: &Pick, vocab: usize, out: usize) -> Self {
         assert!(vocab <= MAX_VOCAB);
-        let checked = |token: u32| {
-            assert!((token as usize) < vocab, "no such token");
-            token as i32
-        };
+        let checked = |token| Entry::index(token, vocab);
         let logprobs = pick.logprobs.map_or(NONE, |count| count.min(vocab) as i32);
         let record = Self { out: out as i32, logprobs, ..Self::padding() };
         let draw = match &pick.target {
