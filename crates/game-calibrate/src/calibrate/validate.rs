@@ -20,9 +20,10 @@ const PREFILL_SPEED: f32 = 10.0;
 const LENGTHS: std::ops::RangeInclusive<f32> = 0.7..=1.15;
 
 /// Plain decoding, then the others, simplest first.
-const CANDIDATES: [Settings; 6] = [
+const CANDIDATES: [Settings; 7] = [
     Settings { mode: Mode::Detect, ..STEER },
     STEER,
+    Settings { eta: 0.85, ..STEER },
     Settings { eta: 0.7, ..STEER },
     Settings { eta: 1.3, ..STEER },
     Settings { lambda: 0.4, max_attempts: 2, ..STEER },
