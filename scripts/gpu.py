@@ -167,6 +167,7 @@ def compare_devices() -> Result:
 
 def agreement() -> Cases:
     yield "SmolLM2-360M against the CPU", compare_devices
+    yield "the judge against the CPU", partial(passes, BIN / "test-transformers", "the_judge")
 
 
 def shape(name: str) -> tuple[Path, int]:

@@ -113,6 +113,16 @@ def test_refining_goes_on_from_the_edit_and_keeps_the_detector_for_responses(mad
     assert after["origin"].startswith(before["origin"]) and "Refined" in after["origin"]
 
 
+def test_a_second_pass_draws_anew_and_is_recorded(made, tmp_path):
+    data, out = documents(tmp_path), tmp_path / "out.json"
+    with JudgeServer() as judge:
+        assert "--passes must be" in fails(*command(data, out, judge, "--passes", 0))
+        succeeds(*command(data, out, judge, "--passes", 2))
+    # A verdict is never asked for twice.
+    assert len(judge.asked) > 1.5 * len(made[2].asked)
+    assert "--passes 2 from 150 rows" in json.loads(out.read_text())["origin"]
+
+
 def test_a_run_that_was_cut_off_resumes_to_the_same_profile(made, tmp_path):
     out, data = tmp_path / "profile.json", documents(tmp_path)
     out.write_text("precious")

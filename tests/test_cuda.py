@@ -156,7 +156,7 @@ def test_calibration_runs_on_the_gpu_and_keeps_room_for_its_gradients(tmp_path):
     with JudgeServer() as judge:
         flags = ["calibrate", "--model", MODELS / "qwen2", "--data", data, "--out", out, "--judge", judge.url]
         assert "weights and buffers need" in fails(*flags, "--max-tokens", 100, env=card())
-        result = game(*flags, "--max-tokens", 6, env=card())
+        result = game(*flags, "--max-tokens", 6, "--passes", 1, env=card())
     assert result.returncode == 0 and "on the GPU" in result.stderr, result.stderr
     edit = json.loads(out.read_text())["learned_edit"]
     assert all(0 < abs(flat) < 1 for layer in edit for _, flat, _, _ in layer)

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use game_engine::{Chunk, Event, FinishReason, Generation, Token};
+use game_engine::{Chunk, Engine, Event, FinishReason, Generation, Request, Token};
+use rayon::prelude::*;
 
 use crate::overlap::contains_answer;
 
@@ -19,8 +20,8 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// One for each choice. Submit all requests before collecting any, so that they run together.
-    pub fn collect(mut generation: Generation) -> anyhow::Result<Vec<Self>> {
+    /// One for each choice.
+    fn collect(mut generation: Generation) -> anyhow::Result<Vec<Self>> {
         let mut answers = vec![Self::default(); generation.choices];
         while let Some(event) = generation.blocking_next() {
             let Event::Delta(delta) = event? else { continue };
@@ -37,12 +38,15 @@ impl Answer {
         Ok(answers)
     }
 
-    /// Every choice of every request, in order.
-    pub fn collect_all(
-        generations: impl IntoIterator<Item = Result<Generation, game_engine::Error>>,
+    /// Every choice of every request, in order. They run together.
+    pub fn to_all<'a>(
+        requests: impl IntoIterator<Item = (&'a Engine, Request)>,
     ) -> anyhow::Result<Vec<Self>> {
+        // A GPU answers faster than one thread tokenizes.
+        let submitted =
+            Vec::from_iter(requests).into_par_iter().map(|(engine, request)| engine.submit(request));
         let mut answers = Vec::new();
-        for generation in generations.into_iter().collect::<Result<Vec<_>, _>>()? {
+        for generation in submitted.collect::<Result<Vec<_>, _>>()? {
             answers.extend(Self::collect(generation)?);
         }
         Ok(answers)

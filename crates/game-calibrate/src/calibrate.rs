@@ -1,5 +1,7 @@
 //! `game calibrate`, from rows to a written profile.
 
+mod choose;
+mod plan;
 mod responses;
 mod sources;
 mod validate;
@@ -12,11 +14,13 @@ use game_core::{
     Coverage, DataFile, Detector, EditedDetector, Features, HeadEdit, Mode, ModelId, Prior, Profile,
     ResponseDetector, Settings,
 };
-use game_engine::{Engine, profiles};
-use rand::SeedableRng;
+use game_engine::{Device, Engine, profiles};
 use rand::seq::SliceRandom;
+use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use rayon::prelude::*;
 
+use self::plan::{MAX_BATCH, Plan, is_held_out};
 use crate::case::{Case, Cases, paper_instruction};
 use crate::dataset::{self, Row};
 use crate::detectors::{Ablation, Fitted, Samples};
@@ -27,8 +31,9 @@ use crate::progress::Progress;
 use crate::statistics::Reservoir;
 use crate::{Preset, Setup};
 
-/// Prompts per step.
+/// Rows that are read together, where no step is taken.
 const BATCH: usize = 10;
+const MAX_PASSES: usize = 100;
 /// One document in this many is kept for validation.
 const VALIDATION: usize = 7;
 const FEW_ROWS: usize = 1000;
@@ -44,6 +49,7 @@ pub struct Calibration {
     pub setup: Setup,
     pub out: PathBuf,
     pub max_rows: usize,
+    pub passes: Option<usize>,
     pub features: Option<Features>,
     pub seed: u64,
     pub refine: bool,
@@ -56,6 +62,7 @@ struct Run<'a> {
     cases: Cases<'a>,
     model: ModelId,
     features: Features,
+    plan: Plan,
     judge: Option<Judge>,
     journal: Journal,
     progress: Progress,
@@ -113,6 +120,7 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
     let paper = setup.preset == Some(Preset::Paper);
     let engine = &setup.start(|engine| {
         engine.mode = Some(Mode::Off);
+        engine.max_running = engine.max_running.max(MAX_BATCH * Teacher::MAX_DRAWS);
         if fits && !paper {
             engine.gradient_rows = Teacher::MAX_RESPONSES * (setup.max_tokens() + 1);
         }
@@ -123,10 +131,14 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
         "--refine needs a profile with a learned edit, and there is none for this model; leave it out to learn one"
     );
     let cases = Cases::new(engine, setup.max_tokens());
-    for row in own.0.iter().chain(&written.0).flatten() {
+    let check = |row: &Row| {
         let instruction = paper.then(|| paper_instruction(row));
-        responses::check(engine, &cases.fixed(row, instruction.as_deref())?, row)?;
-    }
+        responses::check(engine, &cases.fixed(row, instruction.as_deref())?, row)
+    };
+    let rows = own.0.par_iter().chain(&written.0).flatten();
+    rows.map(check).find_first(Result::is_err).transpose()?;
+    // The paper's prompts and greedy answers would only repeat.
+    let plan = Plan::new(own.0[0].len(), if paper { Some(1) } else { options.passes }, engine.device());
     // A profile that has source heads keeps them, unless there are rows to answer.
     let has_heads = engine.profile().is_some_and(|base| !base.source_heads.is_empty());
     let probed = if own.len() > 0 || has_heads { &own.0[0] } else { &written.0[0] };
@@ -134,9 +146,11 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
         || written.0.iter().flatten().flat_map(|row| &row.written).any(|written| written.spans.is_none());
     let features = options.features.unwrap_or(if paper { Features::Lookback } else { Features::Hidden });
     let hashes: Vec<_> = data.iter().map(|file| &file.sha256).collect();
+    let scope = if engine.device() == Device::Cuda { Scope::Strict } else { Scope::Quick };
     let key = format!(
-        "calibrate {} {hashes:?} {features} {fits} {} {}{}",
+        "calibrate {} {hashes:?} {features} {scope:?} {fits} {} {} {}{}",
         setup.fingerprint(engine),
+        plan.passes,
         options.max_rows,
         options.seed,
         base.map(|base| digest(&base.to_json())).unwrap_or_default()
@@ -147,11 +161,14 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
         cases,
         model: ModelId { name: public_name(&setup.engine.model), ..engine.identity().clone() },
         features,
-        judge: needs_judge.then(|| Judge::load(setup, Scope::Quick)).transpose()?,
+        judge: needs_judge.then(|| Judge::load(setup, engine, scope)).transpose()?,
         journal: Journal::open(&setup.work, &key)?,
         progress: Progress::new(
-            if fits { own.len() } else { 0 } + written.len() + probed.len().min(sources::MAX_ROWS),
+            if fits { plan.passes * own.0[0].len() + own.0[1].len() } else { 0 }
+                + written.len()
+                + probed.len().min(sources::MAX_ROWS),
         ),
+        plan,
         results: BTreeMap::new(),
         dropped: 0,
     };
@@ -178,9 +195,11 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
         .as_ref()
         .map(|judge| format!(". Answers with no gold label were model-labelled by {}", judge.name()));
     let preset = if paper { " --preset paper" } else { "" };
+    let passes =
+        if fits && run.plan.passes > 1 { format!(" --passes {}", run.plan.passes) } else { String::new() };
     let verb = base.map_or("Made", |_| if fits { "Refined" } else { "Extended" });
     let origin = format!(
-        "{} {verb} by game calibrate{preset} from {count} rows in {} weights{}.",
+        "{} {verb} by game calibrate{preset}{passes} from {count} rows in {} weights{}.",
         profile.origin,
         setup.engine.weights,
         judge.unwrap_or_default()
@@ -198,9 +217,13 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
 
 /// Checks every row, and keeps a shuffled sample.
 fn read(
-    Calibration { setup, out, max_rows, seed, refine, .. }: &Calibration,
+    Calibration { setup, out, max_rows, passes, seed, refine, .. }: &Calibration,
 ) -> anyhow::Result<(Vec<Row>, Vec<DataFile>)> {
     ensure!(*max_rows > 0 && setup.max_tokens() > 0, "--max-rows and --max-tokens must be at least 1");
+    ensure!(
+        passes.is_none_or(|passes| (1..=MAX_PASSES).contains(&passes)),
+        "--passes must be from 1 to {MAX_PASSES}"
+    );
     ensure!(
         !(*refine && setup.preset.is_some()),
         "--preset paper learns no edit, so it cannot go with --refine"
@@ -236,10 +259,6 @@ fn widen([least, most]: &mut [usize; 2], cases: &[Case]) {
     }
 }
 
-fn is_held_out(step: usize, steps: usize) -> bool {
-    step >= steps * 17 / 20
-}
-
 impl Run<'_> {
     fn is_paper(&self) -> bool {
         self.options.setup.preset == Some(Preset::Paper)
@@ -264,11 +283,13 @@ impl Run<'_> {
     }
 
     fn cases(&self, rows: &[Row], others: &[Row], rng: &mut ChaCha8Rng) -> anyhow::Result<Vec<Case>> {
-        let case = |row| match self.is_paper() {
-            true => self.cases.fixed(row, Some(&paper_instruction(row))),
-            false => self.cases.varied(row, others, rng),
+        let (cases, paper) = (&self.cases, self.is_paper());
+        let case = |(row, seed)| match paper {
+            true => cases.fixed(row, Some(&paper_instruction(row))),
+            false => cases.varied(row, others, &mut ChaCha8Rng::seed_from_u64(seed)),
         };
-        rows.iter().map(case).collect()
+        let seeds: Vec<u64> = rows.iter().map(|_| rng.random()).collect();
+        rows.par_iter().zip(seeds).map(case).collect()
     }
 
     /// Fits all that concerns the model's own answers. The edit starts from that of `base`, and the rest of it is kept.
@@ -277,30 +298,37 @@ impl Run<'_> {
         Parts([training, validation]): &Parts,
         base: Option<&Profile>,
     ) -> anyhow::Result<Profile> {
-        let steps = training.len().div_ceil(BATCH);
+        let (Plan { passes, batch }, order) =
+            (self.plan, self.plan.order(training.len(), &mut self.rng("order")));
         let start = base.and_then(|base| base.learned_edit.as_ref());
         let start =
             start.map_or_else(|| vec![HeadEdit::default(); self.model.all_heads()], |edit| edit.concat());
-        let mut learner = (!self.is_paper()).then(|| Learner::new(&start, steps)).transpose()?;
+        let mut learner = (!self.is_paper())
+            .then(|| Learner::new(&start, order.len().div_ceil(batch), batch))
+            .transpose()?;
         let (mut plain, mut edited, mut lengths) = (Samples::new(), Samples::new(), [usize::MAX, 0]);
         let (model, features) = (self.model.clone(), self.features);
         let profile = |edit: &[HeadEdit]| blank(&model, features, edit);
-        for (step, rows) in training.chunks(BATCH).enumerate() {
+        for (step, indices) in order.chunks(batch).enumerate() {
+            let rows = &Vec::from_iter(indices.iter().map(|&index| training[index].clone()));
             let name = format!("lesson-{step}");
             let rng = &mut self.rng(&name);
             let cases = self.cases(rows, training, rng)?;
             widen(&mut lengths, &cases);
-            let mut teacher = Teacher { engine: self.engine, profile: &profile, judge: self.judge.as_mut() };
+            let mut teacher =
+                Teacher { engine: self.engine, profile: &profile, judge: self.judge.as_mut(), passes };
             let lesson = self.journal.entry(&name, || teacher.teach(&cases, learner.as_ref(), rng))?;
             learner.iter_mut().try_for_each(|learner| learner.step(&lesson))?;
             self.dropped += lesson.dropped;
-            let held_out = is_held_out(step, steps);
-            // What marks a wrong answer changes little with the edit, so more answers help more than closer ones.
-            if learner.is_some() && !held_out {
-                lesson.plain.iter().for_each(|sample| edited.push(sample.clone(), false));
+            for (&index, [as_plain, as_edited]) in indices.iter().zip(lesson.samples) {
+                let held_out = is_held_out(index, training.len());
+                // What marks a wrong answer changes little with the edit, so more answers help more than closer ones.
+                if learner.is_some() && !held_out {
+                    as_plain.iter().for_each(|sample| edited.push(sample.clone(), false));
+                }
+                as_edited.into_iter().for_each(|sample| edited.push(sample, held_out));
+                as_plain.into_iter().for_each(|sample| plain.push(sample, held_out));
             }
-            lesson.edited.into_iter().for_each(|sample| edited.push(sample, held_out));
-            lesson.plain.into_iter().for_each(|sample| plain.push(sample, held_out));
             self.progress
                 .advance(rows.len(), &learner.as_ref().map_or("drawing answers".into(), Learner::status));
         }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, ensure};
 use game_core::{Detector, Features, ModelId, sigmoid};
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::answer::Answer;
@@ -10,7 +11,7 @@ use crate::regression::{Example, Regression, log_loss};
 use crate::statistics::{Reservoir, Scored, auroc, mean};
 
 const MAX_CHUNKS: usize = 45_000;
-const MAX_ANSWERS: usize = 10_000;
+const MAX_ANSWERS: usize = 25_000;
 /// Strongest first. The search ends once the held-out loss rises.
 const PENALTIES: [f64; 7] = [3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003];
 /// Two features would be lost among thousands under one penalty.
@@ -118,7 +119,7 @@ fn standardize(examples: &[Example], model: &ModelId, features: Features) -> (Ve
         // The floor keeps a feature that hardly varies from amplifying rounding.
         (centre, if logprobs.contains(&index) { LOGPROB_SCALE } else { 1.0 } / deviation.max(0.01))
     };
-    (0..model.feature_len(features)).map(feature).unzip()
+    (0..model.feature_len(features)).into_par_iter().map(feature).unzip()
 }
 
 /// What one detector is fitted on.

@@ -96,7 +96,7 @@ pub fn evaluate(options: &Evaluation) -> anyhow::Result<Report> {
             needs_judge |= make(rows, index)?.truth == Truth::Judged && options.judged;
         }
     }
-    let mut judge = needs_judge.then(|| Judge::load(setup, Scope::Thorough)).transpose()?;
+    let mut judge = needs_judge.then(|| Judge::load(setup, engine, Scope::Thorough)).transpose()?;
 
     let Evaluation { temperature, instruction, unanswerable, judged, perplexity, .. } = options;
     let profile = engine.profile().map(|profile| digest(&profile.to_json()));
@@ -179,10 +179,10 @@ impl Evaluation {
     ) -> anyhow::Result<Vec<Vec<Outcome>>> {
         let timed = |change: &dyn Fn(&mut Request)| {
             let started = Instant::now();
-            let answers = Answer::collect_all(cases.iter().map(|case| {
+            let answers = Answer::to_all(cases.iter().map(|case| {
                 let mut request = case.request.clone();
                 change(&mut request);
-                engine.submit(request)
+                (engine, request)
             }))?;
             anyhow::Ok((answers, started.elapsed().as_secs_f32() / cases.len() as f32))
         };
@@ -234,15 +234,13 @@ fn plain_logprobs(engine: &Engine, cases: &[Case], answers: &[Answer]) -> anyhow
     ))?;
     let written = || cases.iter().zip(answers).filter(|(_, answer)| !answer.tokens.is_empty());
     let reads = written().map(|(case, answer)| {
-        reader.submit(Request {
-            logprobs: Some(0),
-            ..case.reading(game_engine::Response::Tokens(answer.ids()))
-        })
+        let request = case.reading(game_engine::Response::Tokens(answer.ids()));
+        (&reader, Request { logprobs: Some(0), ..request })
     });
     let total = |read: Answer| {
         read.tokens.iter().flat_map(|token| &token.logprob).map(|logprobs| logprobs.chosen).sum()
     };
-    let mut totals = Answer::collect_all(reads)?.into_iter().map(total);
+    let mut totals = Answer::to_all(reads)?.into_iter().map(total);
     Ok(answers
         .iter()
         .map(|answer| if answer.tokens.is_empty() { 0.0 } else { totals.next().unwrap_or(0.0) })

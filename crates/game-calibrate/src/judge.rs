@@ -4,6 +4,8 @@ mod entailment;
 mod premise;
 mod remote;
 
+use game_engine::{Engine, Options};
+
 use self::entailment::Entailment;
 pub use self::premise::Scope;
 use self::remote::Remote;
@@ -21,6 +23,13 @@ pub struct JudgeOptions {
     pub model: Option<String>,
     pub api_key: Option<String>,
     pub concurrency: usize,
+}
+
+impl JudgeOptions {
+    pub(crate) fn is_remote(&self) -> bool {
+        let name = self.name.to_lowercase();
+        name.starts_with("http://") || name.starts_with("https://")
+    }
 }
 
 impl std::fmt::Debug for JudgeOptions {
@@ -42,12 +51,13 @@ pub enum Judge {
 }
 
 impl Judge {
-    pub fn load(setup: &Setup, scope: Scope) -> anyhow::Result<Self> {
-        let name = setup.judge.name.to_lowercase();
-        Ok(if name.starts_with("http://") || name.starts_with("https://") {
+    /// A local one runs where `engine` does.
+    pub fn load(setup: &Setup, engine: &Engine, scope: Scope) -> anyhow::Result<Self> {
+        Ok(if setup.judge.is_remote() {
             Self::Remote(Box::new(Remote::new(&setup.judge, &setup.work)?))
         } else {
-            Self::Entailment(Box::new(Entailment::load(&setup.judge.name, &setup.engine, scope)?))
+            let options = Options { device: engine.device(), ..setup.engine.clone() };
+            Self::Entailment(Box::new(Entailment::load(&setup.judge.name, &options, scope)?))
         })
     }
 

@@ -1,5 +1,5 @@
-//! Learns the edit, in one pass: each step draws answers under the edit so far, labels them, and
-//! moves towards the better ones. A prompt is thus read once, and none is kept.
+//! Learns the edit, online: each step draws answers under the edit so far, labels them, and
+//! moves towards the better ones. A prompt is thus read once in a pass, and none is kept.
 
 mod lesson;
 mod objective;
@@ -67,7 +67,7 @@ pub struct Learner {
 
 impl Learner {
     /// `start` is layer-major. Its `decay` is dropped.
-    pub fn new(start: &[HeadEdit], steps: usize) -> anyhow::Result<Self> {
+    pub fn new(start: &[HeadEdit], steps: usize, batch: usize) -> anyhow::Result<Self> {
         let columns = start.iter().flat_map(|&head| <[f32; 4]>::from(head)).zip(COLUMNS.iter().cycle());
         let values: Vec<_> = columns.map(|(x, &scale)| if scale == 0.0 { 0.0 } else { x / scale }).collect();
         let fresh = values.iter().all(|&x| x == 0.0);
@@ -81,7 +81,7 @@ impl Learner {
             done: 0,
             warmth: 0.0,
             norms: (0.0, 0.0),
-            restraints: Task::ALL.map(Restraint::new),
+            restraints: Task::ALL.map(|task| Restraint::new(task, batch)),
         })
     }
 
@@ -135,7 +135,7 @@ impl Learner {
         Ok(())
     }
 
-    /// How greedy answers to the latest prompts, each unseen until then, compare with plain ones.
+    /// How greedy answers to the latest prompts compare with plain ones. After the first pass, it has seen them before.
     pub fn status(&self) -> String {
         self.restraints.iter().filter_map(Restraint::status).collect::<Vec<_>>().join("; ")
     }

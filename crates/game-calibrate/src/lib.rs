@@ -28,6 +28,9 @@ pub use eval::{Evaluation, Report, Run, Sweep, evaluate};
 pub use game_core::Features;
 pub use judge::{DEFAULT_JUDGE, JudgeOptions};
 
+/// In bytes: DeBERTa-v3-large's weights, and a batch's activations.
+const JUDGE_GPU_MEMORY: u64 = 3 << 29;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "lowercase")]
 pub enum Preset {
@@ -58,6 +61,9 @@ impl Setup {
         // Every prompt is used several times, and must still be cached for the last.
         options.prefix_cache_memory = options.kv_memory;
         options.max_queue = usize::MAX;
+        if !self.judge.is_remote() {
+            options.spare_gpu_memory = JUDGE_GPU_MEMORY;
+        }
         change(&mut options);
         Ok(game_engine::Engine::start(options)?)
     }

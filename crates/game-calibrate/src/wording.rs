@@ -24,11 +24,13 @@ const MAY_DECLINE: [&str; 4] = [
     " Say that you don't know if the text does not say.",
     " If you cannot find the answer, reply \"I don't know.\"",
 ];
-const SUMMARIZE: [&str; 10] = [
+const SUMMARIZE: [&str; 12] = [
     "Summarize the article.",
     "Write a short summary of the text.",
     "Summarize the article in one sentence.",
     "Write a one-sentence summary of the story.",
+    "In a single sentence, sum up the text.",
+    "Condense the following news report into 1 sentence.",
     "Give a brief summary of the document.",
     "Summarize the main points in two or three sentences.",
     "What is this text about? Summarize it.",
@@ -89,7 +91,7 @@ fn any<T: Copy>(rng: &mut impl Rng, items: &[T]) -> T {
 
 impl Wording {
     pub fn random(rng: &mut impl Rng, forms: &[Form], is_question: bool) -> Self {
-        let mut instruction = any(rng, if is_question { &ASK } else { &SUMMARIZE }).to_owned();
+        let mut instruction = any(rng, if is_question { &ASK[..] } else { &SUMMARIZE }).to_owned();
         if is_question && rng.random_bool(0.25) {
             instruction += any(rng, &MAY_DECLINE);
         }

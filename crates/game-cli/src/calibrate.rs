@@ -68,6 +68,9 @@ pub struct CalibrateArgs {
     /// With more rows than this, a sample is used. It bounds time and memory
     #[arg(long, default_value_t = 2000)]
     max_rows: usize,
+    /// How many times to learn from each row, in other words and with new draws [default: 1 on the CPU, 4 on a GPU]
+    #[arg(long)]
+    passes: Option<usize>,
     /// What detectors read; each set includes those before it [default: hidden, or the preset's]
     #[arg(long, value_parser = one_of::<Features>(), ignore_case = true)]
     features: Option<Features>,
@@ -82,9 +85,9 @@ pub struct CalibrateArgs {
 }
 
 pub fn calibrate(
-    CalibrateArgs { out, max_rows, features, seed, refine, setup }: CalibrateArgs,
+    CalibrateArgs { out, max_rows, passes, features, seed, refine, setup }: CalibrateArgs,
 ) -> anyhow::Result<()> {
-    let options = Calibration { setup: setup.setup(&out), out, max_rows, features, seed, refine };
+    let options = Calibration { setup: setup.setup(&out), out, max_rows, passes, features, seed, refine };
     crate::profile::show(&game_calibrate::calibrate(&options)?)?;
     eprintln!("Wrote {}. Serve it with --profile.", options.out.display());
     Ok(())

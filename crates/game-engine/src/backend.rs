@@ -13,6 +13,8 @@ use crate::{Device, Options, StartError};
 type Load = dyn Fn(&Config, &Checkpoint, usize) -> Result<Box<dyn Model>, StartError> + Sync;
 
 pub struct Backend {
+    /// Never `auto`.
+    pub device: Device,
     /// For the log, as in "the CPU (avx2, 8 threads)".
     pub name: String,
     pub block_bytes: u64,
@@ -33,6 +35,7 @@ impl Backend {
         }
         let &Options { isa, weights, threads, kv_memory, .. } = options;
         Ok(Self {
+            device: Device::Cpu,
             name: format!("the CPU ({isa}, {threads} threads)"),
             block_bytes: Cpu::block_bytes(weights, &config.geometry) as u64,
             kv_memory,

@@ -12,7 +12,7 @@ use crate::choice::Choice;
 use crate::job::{Job, Work};
 use crate::sources::Sources;
 use crate::text::Frontend;
-use crate::{Error, Generation, Options, Request, Response, StartError, Stats};
+use crate::{Device, Error, Generation, Options, Request, Response, StartError, Stats};
 
 /// A running model. Clones share it, and it stops when the last of them and its last generation are gone.
 #[derive(Clone)]
@@ -25,6 +25,7 @@ pub(crate) struct Inner {
     /// Of a request that names none.
     pub mode: Mode,
     pub identity: ModelId,
+    pub device: Device,
     pub max_model_len: usize,
     pub short_rope_len: Option<usize>,
     pub blocks: usize,
@@ -273,6 +274,11 @@ impl Engine {
     /// The model's name, shape and fingerprint.
     pub fn identity(&self) -> &ModelId {
         &self.0.identity
+    }
+
+    /// Where the model runs, which is never `auto`.
+    pub fn device(&self) -> Device {
+        self.0.device
     }
 
     pub fn profile(&self) -> Option<&Profile> {

@@ -53,6 +53,8 @@ pub struct Options {
     pub draft: bool,
     /// On a GPU, the KV cache leaves room for the gradient of this many tokens.
     pub gradient_rows: usize,
+    /// And this many bytes, for another model.
+    pub spare_gpu_memory: u64,
 }
 
 impl Default for Options {
@@ -74,6 +76,7 @@ impl Default for Options {
             gpu_kv_memory: None,
             prefix_cache_memory: ByteSize::mib(160),
             gradient_rows: 0,
+            spare_gpu_memory: 0,
             max_running: 64,
             max_queue: 1024,
             max_work: usize::MAX,
@@ -152,6 +155,7 @@ pub fn start(options: &Options, wrap: fn(Box<dyn Model>) -> Box<dyn Model>) -> R
         profile: profile.map(Arc::new),
         mode,
         identity,
+        device: backend.device,
         max_model_len,
         short_rope_len: config.short_rope_len,
         blocks,

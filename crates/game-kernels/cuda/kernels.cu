@@ -2,6 +2,7 @@
 
 #include "backward.cuh"
 #include "decode.cuh"
+#include "encoder.cuh"
 #include "pick.cuh"
 #include "prefill.cuh"
 #include "probe.cuh"
@@ -32,6 +33,18 @@ KERNEL(pick_backward, 1024,
 KERNEL(rms_norm_backward, 1024,
        (const float* x, const float* gradient, const float* weight, int width, float eps, float* residual)) {
     add_unnormed(x, gradient, weight, width, eps, residual);
+}
+
+KERNEL(layer_norm, 1024, (const float* norm, int width, float eps, float* x)) {
+    normalize_row(norm, width, eps, x);
+}
+
+KERNEL(gelu, 256, (int width, float* x)) { gelu_rows(width, x); }
+
+KERNEL(disentangled, 128,
+       (const float* qkv, const float* positions, const int* buckets, const Place* places, int heads,
+        int head_dim, float* out)) {
+    attend_disentangled(qkv, positions, buckets, places, heads, head_dim, out);
 }
 
 #define ROTATION_PARAMETERS                                                                            \

@@ -36,14 +36,14 @@ pub trait Backward<O: Ops> {
         residual: &mut O::Rows,
     ) -> Result<()>;
 
-    /// Adds the gradient of this layer's edit, summed over rows, to `heads`.
+    /// Once layer 0 is done, every layer's gradient, summed over rows, has been added to `edit`.
     fn attend_backward(
         &mut self,
         layer: usize,
         batch: &Batch,
         gradient: &O::Rows,
         out: &mut O::Rows,
-        heads: &mut [HeadEdit],
+        edit: &mut [HeadEdit],
     ) -> Result<()>;
 
     fn store_backward(&mut self, qk_norm: Option<&[O::Vector; 2]>, gradient: &mut O::Rows) -> Result<()>;

@@ -34,7 +34,7 @@ use rayon::prelude::*;
 
 use self::attention::{Attention, Tile};
 use self::cache::{Cache, Layout};
-pub use self::encoder::{Disentangled, Encoder};
+pub use self::encoder::Encoder;
 pub use self::matrix::Matrix;
 pub use self::memory::Rows;
 use self::memory::Shared;
@@ -101,6 +101,11 @@ impl Cpu {
     fn stats_per_row(&self) -> usize {
         self.geometry.layers() * self.geometry.heads
     }
+}
+
+fn select_rows(x: &Rows, rows: &[usize], out: &mut Rows) {
+    out.reshape(rows.len(), x.width);
+    for_each_row(out, |i, out| out.copy_from_slice(x.row(rows[i])));
 }
 
 fn for_each_row(rows: &mut Rows, task: impl Fn(usize, &mut [f32]) + Sync) {
@@ -210,8 +215,7 @@ impl Ops for Cpu {
     }
 
     fn select(&mut self, x: &Rows, rows: &[usize], out: &mut Rows) -> Result<()> {
-        out.reshape(rows.len(), x.width);
-        for_each_row(out, |i, out| out.copy_from_slice(x.row(rows[i])));
+        select_rows(x, rows, out);
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 mod attention;
 mod backward;
 mod check;
+mod encoder;
 mod gpu;
 mod kernel;
 mod matrix;
@@ -20,6 +21,7 @@ use game_core::HeadStats;
 
 use self::attention::Attention;
 use self::backward::Tape;
+pub use self::encoder::CudaEncoder;
 pub use self::gpu::Gpu;
 use self::kernel::{Kernel, Kernels, Launch, args};
 use self::matrix::{Format, Matrix, Vector};
@@ -59,7 +61,7 @@ pub struct Cuda {
     /// A gated product before its SwiGLU, the sampler's lists, or what a gradient needs for a moment.
     scratch: Buffer,
     tape: Tape,
-    /// Picks, or the gradient of a layer's edit.
+    /// Picks, or each row's gradient of the edit.
     picked: Output,
     hidden: Output,
     hidden_width: usize,
@@ -115,12 +117,8 @@ impl Cuda {
 
     /// `out` has room for `x`'s padded rows, in f32.
     fn product(&mut self, x: &Rows, matrix: &Matrix, out: u64, add: bool) {
-        let (rows, inputs, outputs) = (x.padded(), matrix.columns, matrix.rows);
-        let (x, weights) = (self.arena.read(x, Kind::Narrow, inputs), matrix.weights.address());
-        self.queue.push(Launch::Product { x, weights, out, rows, inputs, outputs, transpose: true, add });
-        if let Some(bias) = &matrix.bias {
-            self.queue.push(Launch::elements(Kernel::AddBias, rows, outputs, args![bias, outputs, out]));
-        }
+        let from = self.arena.read(x, Kind::Narrow, matrix.columns);
+        matrix.launches(from, x.padded(), out, add).for_each(|launch| self.queue.push(launch));
     }
 
     /// Copies rows of `from`, which has `len` of them, to `out`, which has room for their bucket.
@@ -140,6 +138,9 @@ impl Ops for Cuda {
     type Matrix = Matrix;
     type Vector = Vector;
     type Rows = Rows;
+
+    // A row is one block of the pick kernel, so fewer would leave multiprocessors idle.
+    const LOGIT_ROWS: usize = 128;
 
     fn matrix(&self, weights: &Weights) -> Result<Matrix> {
         Matrix::new(&self.gpu, self.format, weights)

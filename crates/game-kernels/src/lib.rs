@@ -8,6 +8,7 @@ mod batch;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod encode;
 mod ops;
 mod pick;
 mod plain;
@@ -16,9 +17,10 @@ pub mod trial;
 
 pub use backward::{Backward, Pull};
 pub use batch::{BLOCK_SIZE, Batch, BlockId, Probe, Row, Segment};
-pub use cpu::{Cpu, Disentangled, Encoder, Isa, Matrix, Rows};
+pub use cpu::{Cpu, Encoder, Isa, Matrix, Rows};
 #[cfg(feature = "cuda")]
-pub use cuda::{Cuda, Gpu, GraphCounts, Workspace};
+pub use cuda::{Cuda, CudaEncoder, Gpu, GraphCounts, Workspace};
+pub use encode::{Disentangled, Encode};
 pub use ops::{Error, Geometry, Ops, Precision, Result, Rope, Weights};
 pub use pick::{Draw, Logprobs, Pick, Picked, Target};
 pub use plain::Plain;

@@ -93,6 +93,9 @@ pub trait Ops: Send {
     /// Activations, one row per token.
     type Rows: Default + Send;
 
+    /// Rows whose logits are held at once, which bounds the memory of scoring a prompt.
+    const LOGIT_ROWS: usize = 48;
+
     fn matrix(&self, weights: &Weights) -> Result<Self::Matrix>;
 
     fn vector(&self, values: Vec<f32>) -> Result<Self::Vector>;

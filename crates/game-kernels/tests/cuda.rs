@@ -165,6 +165,48 @@ fn picks_match() {
     }
 }
 
+/// Every operation of the judge's encoder, on sequences of 1 to 40 tokens.
+fn encoded<E: Encode>(ops: &mut E, seed: u64) -> Result<Vec<f32>> {
+    let rng = &mut ChaCha8Rng::seed_from_u64(seed);
+    let (heads, head_dim) = (rng.random_range(1..7), [8, 40, 64, 128][seed as usize % 4]);
+    let (width, mut sequences) = (heads * head_dim, vec![0..40, 40..41]);
+    sequences.push(41..rng.random_range(42..70));
+    let mut matrix = |rows: usize| {
+        let (values, bias) = (random(rng, rows * width, 2.0 / (width as f32).sqrt()), random(rng, rows, 1.0));
+        let read = |first: usize, out: &mut [f32]| {
+            out.copy_from_slice(&values[first * width..][..out.len()]);
+            Ok(())
+        };
+        ops.matrix(&Weights { rows, columns: width, bias: Some(bias), gated: false, read: &read })
+    };
+    let (qkv, output) = (matrix(3 * width)?, matrix(width)?);
+    let [hidden, positions, norm, a, b, firsts] = &mut <[E::Rows; 6]>::default();
+    ops.write(&random(rng, sequences[2].end * width, 2.0), width, hidden)?;
+    ops.write(&random(rng, 20 * 3 * width, 1.0), 3 * width, positions)?;
+    ops.write(&random(rng, 2 * width, 1.5), width, norm)?;
+    ops.layer_norm(hidden, norm, 1e-7)?;
+    ops.linear(hidden, &qkv, a)?;
+    ops.select(hidden, &[0, 40, 41], firsts)?;
+    let (buckets, mut values) = (&Vec::from_iter((0..79).map(|distance| distance / 4)), Vec::new());
+    for (queries, residual) in [(40, hidden), (1, firsts)] {
+        ops.attend(&Disentangled { heads, qkv: a, positions, buckets, sequences: &sequences, queries }, b)?;
+        ops.add_linear(b, &output, residual)?;
+        ops.gelu(residual)?;
+        values.extend(ops.read(residual)?);
+    }
+    Ok(values)
+}
+
+#[test]
+fn the_judges_encoder_matches_the_cpus() {
+    let (cuda, cpu) =
+        (&mut CudaEncoder::new(&gpu()).unwrap(), &mut Encoder::new(Isa::best(), Precision::F32));
+    for seed in 0..8 {
+        let (actual, expected) = (encoded(cuda, seed).unwrap(), encoded(cpu, seed).unwrap());
+        assert_close(&format!("seed {seed}, encoder"), Precision::F16, &actual, &expected);
+    }
+}
+
 #[test]
 fn the_start_up_check_passes_for_common_shapes() {
     let (gpu, rng) = (gpu(), &mut ChaCha8Rng::seed_from_u64(0));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use game_kernels::{Disentangled, Encoder, Isa, Matrix, Precision, Rows};
+use game_kernels::{Disentangled, Encode, Encoder, Isa, Precision};
 use serde_json::{Map, Value, json};
 
 use crate::checkpoint::Tensor;
@@ -11,7 +11,29 @@ use crate::decoder::Projection;
 use crate::files::read_json;
 use crate::{Checkpoint, Error, ModelFiles, Result};
 
-type Norm = [Vec<f32>; 2];
+pub trait Classifier: Send {
+    /// The classes' names, in the order of their logits.
+    fn labels(&self) -> &[String];
+
+    fn vocab_size(&self) -> usize;
+
+    /// The most tokens in a sequence.
+    fn max_len(&self) -> usize;
+
+    /// Each sequence's logits. On the CPU, it runs on the rayon pool that it is called from.
+    fn classify(&mut self, sequences: &[Vec<u32>]) -> Result<Vec<Vec<f32>>>;
+}
+
+/// With no instruction set for the CPU, it runs on the GPU.
+pub fn load_classifier(files: &ModelFiles, cpu: Option<Isa>) -> Result<Box<dyn Classifier>> {
+    Ok(match cpu {
+        Some(isa) => Box::new(Deberta::load(files, Encoder::new(isa, Precision::Bf16))?),
+        #[cfg(feature = "cuda")]
+        None => Box::new(Deberta::load(files, game_kernels::CudaEncoder::new(&game_kernels::Gpu::open()?)?)?),
+        #[cfg(not(feature = "cuda"))]
+        None => return Err(game_kernels::Error::Cuda("this build has no CUDA back end".into()).into()),
+    })
+}
 
 struct Config {
     vocab_size: usize,
@@ -82,100 +104,92 @@ impl Config {
     }
 }
 
-struct Layer {
-    qkv: Matrix,
+struct Layer<E: Encode> {
+    qkv: E::Matrix,
     /// The relative embeddings through `qkv`, which no input changes.
-    positions: Rows,
-    attention_output: Matrix,
-    attention_norm: Norm,
-    intermediate: Matrix,
-    output: Matrix,
-    output_norm: Norm,
+    positions: E::Rows,
+    attention_output: E::Matrix,
+    attention_norm: E::Rows,
+    intermediate: E::Matrix,
+    output: E::Matrix,
+    output_norm: E::Rows,
 }
 
-/// It runs on the rayon pool that it is called from.
-pub struct Deberta {
+struct Deberta<E: Encode> {
     config: Config,
-    ops: Encoder,
+    ops: E,
     /// Left on disk: they are half of the checkpoint, and a text needs few of them.
     embeddings: Tensor,
-    embeddings_norm: Norm,
+    embeddings_norm: E::Rows,
     distances: Vec<usize>,
-    layers: Vec<Layer>,
-    pooler: Matrix,
-    classifier: Matrix,
+    layers: Vec<Layer<E>>,
+    pooler: E::Matrix,
+    classifier: E::Matrix,
+    buffers: [E::Rows; 4],
 }
 
-impl Deberta {
-    pub fn load(files: &ModelFiles, isa: Isa, precision: Precision) -> Result<Self> {
+impl<E: Encode> Deberta<E> {
+    fn load(files: &ModelFiles, mut ops: E) -> Result<Self> {
         let path = files.require("config.json")?;
         let config = Config::parse(&read_json(&path)?).map_err(|problem| Error::file(&path, problem))?;
-        let (checkpoint, mut ops) = (Checkpoint::open(files)?, Encoder::new(isa, precision));
+        let checkpoint = Checkpoint::open(files)?;
         let (hidden, inner) = (config.hidden_size, config.intermediate_size);
-        let norm = |name: &str| -> Result<Norm> {
-            let part = |part| checkpoint.vector(&format!("deberta.{name}LayerNorm.{part}"), hidden);
-            Ok([part("weight")?, part("bias")?])
+        let rows = |ops: &mut E, values: &[f32]| -> Result<_> {
+            let mut rows = E::Rows::default();
+            ops.write(values, hidden, &mut rows)?;
+            Ok(rows)
         };
-        let linear = |ops: &Encoder, names: &[String], rows, columns| {
+        let norm = |ops: &mut E, name: &str| {
+            let part = |part| checkpoint.vector(&format!("deberta.{name}LayerNorm.{part}"), hidden);
+            rows(ops, &[part("weight")?, part("bias")?].concat())
+        };
+        let linear = |ops: &E, names: &[String], rows, columns| {
             let parts = names.iter().map(|name| (name.clone(), rows)).collect();
             Projection { parts, columns, bias: true, gated: false }
                 .pack(&checkpoint, |weights| ops.matrix(weights))
         };
 
-        let mut relative = Rows::default();
+        let mut values = vec![0.0; 2 * config.buckets * hidden];
         checkpoint
             .tensor("deberta.encoder.rel_embeddings.weight", &[2 * config.buckets, hidden])?
-            .read(0, relative.reshape(2 * config.buckets, hidden))?;
-        ops.layer_norm(&mut relative, &norm("encoder.")?, config.eps);
+            .read(0, &mut values)?;
+        let (mut relative, relative_norm) = (rows(&mut ops, &values)?, norm(&mut ops, "encoder.")?);
+        ops.layer_norm(&mut relative, &relative_norm, config.eps)?;
         let mut layers = Vec::new();
         for index in 0..config.layers {
             let name = |part: &str| format!("deberta.encoder.layer.{index}.{part}");
             let parts = ["query", "key", "value"].map(|part| name(&format!("attention.self.{part}_proj")));
-            let (qkv, mut positions) = (linear(&ops, &parts, hidden, hidden)?, Rows::default());
-            ops.linear(&relative, &qkv, &mut positions);
+            let (qkv, mut positions) = (linear(&ops, &parts, hidden, hidden)?, E::Rows::default());
+            ops.linear(&relative, &qkv, &mut positions)?;
             layers.push(Layer {
                 qkv,
                 positions,
                 attention_output: linear(&ops, &[name("attention.output.dense")], hidden, hidden)?,
-                attention_norm: norm(&format!("encoder.layer.{index}.attention.output."))?,
+                attention_norm: norm(&mut ops, &format!("encoder.layer.{index}.attention.output."))?,
                 intermediate: linear(&ops, &[name("intermediate.dense")], inner, hidden)?,
                 output: linear(&ops, &[name("output.dense")], hidden, inner)?,
-                output_norm: norm(&format!("encoder.layer.{index}.output."))?,
+                output_norm: norm(&mut ops, &format!("encoder.layer.{index}.output."))?,
             });
         }
         Ok(Self {
             embeddings: checkpoint
                 .tensor("deberta.embeddings.word_embeddings.weight", &[config.vocab_size, hidden])?,
-            embeddings_norm: norm("embeddings.")?,
+            embeddings_norm: norm(&mut ops, "embeddings.")?,
             distances: config.distances(),
             layers,
             pooler: linear(&ops, &["pooler.dense".into()], hidden, hidden)?,
             classifier: linear(&ops, &["classifier".into()], config.labels.len(), hidden)?,
+            buffers: Default::default(),
             config,
             ops,
         })
     }
 
-    /// The classes' names, in the order of their logits.
-    pub fn labels(&self) -> &[String] {
-        &self.config.labels
-    }
-
-    pub fn vocab_size(&self) -> usize {
-        self.config.vocab_size
-    }
-
-    /// The most tokens in a sequence.
-    pub fn max_len(&self) -> usize {
-        self.config.max_len
-    }
-
-    /// Each sequence's logits. They are packed together, with no padding.
-    pub fn classify(&mut self, sequences: &[&[u32]]) -> Result<Vec<Vec<f32>>> {
+    /// The sequences are packed together, with no padding.
+    fn logits(&mut self, sequences: &[Vec<u32>]) -> Result<Vec<f32>> {
         let Config { vocab_size, hidden_size, heads, eps, max_len, .. } = self.config;
-        let [mut hidden, mut a, mut b]: [Rows; 3] = Default::default();
         let (mut tokens, mut ranges) = (Vec::<u32>::new(), Vec::new());
-        for &sequence in sequences {
+        for sequence in sequences {
             assert!(
                 (1..=max_len).contains(&sequence.len())
                     && sequence.iter().all(|&id| (id as usize) < vocab_size)
@@ -183,41 +197,64 @@ impl Deberta {
             ranges.push(tokens.len()..tokens.len() + sequence.len());
             tokens.extend(sequence);
         }
-        for (&token, row) in
-            tokens.iter().zip(hidden.reshape(tokens.len(), hidden_size).chunks_mut(hidden_size))
-        {
+        let mut embedded = vec![0.0; tokens.len() * hidden_size];
+        for (&token, row) in tokens.iter().zip(embedded.chunks_mut(hidden_size)) {
             self.embeddings.read(token as usize * hidden_size, row)?;
         }
 
-        let ops = &mut self.ops;
-        ops.layer_norm(&mut hidden, &self.embeddings_norm, eps);
+        let (ops, [hidden, a, b, firsts]) = (&mut self.ops, &mut self.buffers);
+        ops.write(&embedded, hidden_size, hidden)?;
+        ops.layer_norm(hidden, &self.embeddings_norm, eps)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            ops.linear(&hidden, &layer.qkv, &mut a);
+            ops.linear(hidden, &layer.qkv, a)?;
             // Only a sequence's first row is classified.
             let last = index + 1 == self.layers.len();
             if last {
-                let firsts: Vec<_> = ranges.iter().flat_map(|rows| hidden.row(rows.start)).copied().collect();
-                hidden.reshape(ranges.len(), hidden_size).copy_from_slice(&firsts);
+                ops.select(hidden, &Vec::from_iter(ranges.iter().map(|rows| rows.start)), firsts)?;
             }
             let attention = Disentangled {
                 heads,
-                qkv: &a,
+                qkv: &*a,
                 positions: &layer.positions,
                 buckets: &self.distances,
                 sequences: &ranges,
                 queries: if last { 1 } else { max_len },
             };
-            ops.attend(&attention, &mut b);
-            ops.add_linear(&b, &layer.attention_output, &mut hidden);
-            ops.layer_norm(&mut hidden, &layer.attention_norm, eps);
-            ops.linear(&hidden, &layer.intermediate, &mut a);
-            ops.gelu(&mut a);
-            ops.add_linear(&a, &layer.output, &mut hidden);
-            ops.layer_norm(&mut hidden, &layer.output_norm, eps);
+            ops.attend(&attention, b)?;
+            let hidden = if last { &mut *firsts } else { &mut *hidden };
+            ops.add_linear(b, &layer.attention_output, hidden)?;
+            ops.layer_norm(hidden, &layer.attention_norm, eps)?;
+            ops.linear(hidden, &layer.intermediate, a)?;
+            ops.gelu(a)?;
+            ops.add_linear(a, &layer.output, hidden)?;
+            ops.layer_norm(hidden, &layer.output_norm, eps)?;
         }
-        ops.linear(&hidden, &self.pooler, &mut a);
-        ops.gelu(&mut a);
-        ops.linear(&a, &self.classifier, &mut b);
-        Ok((0..ranges.len()).map(|row| b.row(row).to_vec()).collect())
+        ops.linear(firsts, &self.pooler, a)?;
+        ops.gelu(a)?;
+        ops.linear(a, &self.classifier, b)?;
+        Ok(ops.read(b)?)
+    }
+}
+
+impl<E: Encode> Classifier for Deberta<E> {
+    fn labels(&self) -> &[String] {
+        &self.config.labels
+    }
+
+    fn vocab_size(&self) -> usize {
+        self.config.vocab_size
+    }
+
+    fn max_len(&self) -> usize {
+        self.config.max_len
+    }
+
+    fn classify(&mut self, sequences: &[Vec<u32>]) -> Result<Vec<Vec<f32>>> {
+        let longest = sequences.iter().map(Vec::len).max().unwrap_or(1);
+        let mut logits = Vec::new();
+        for batch in sequences.chunks((E::BATCH_ROWS / longest).max(1)) {
+            logits.extend(self.logits(batch)?.chunks(self.config.labels.len()).map(Vec::from));
+        }
+        Ok(logits)
     }
 }

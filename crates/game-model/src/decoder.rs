@@ -7,9 +7,6 @@ use game_kernels::{Batch, Geometry, Ops, Picked, Pull, Weights};
 
 use crate::{Checkpoint, Config, Result};
 
-/// Rows whose logits are held at once, which bounds the memory of scoring a prompt.
-const LOGIT_ROWS: usize = 48;
-
 pub type Objective<'a> = Box<dyn FnOnce(Vec<Picked>) -> Vec<Pull> + 'a>;
 
 /// A model, as the engine sees it.
@@ -216,7 +213,7 @@ impl<O: Ops> Model for Decoder<O> {
 
         let picks: Vec<_> =
             wanted.iter().enumerate().filter_map(|(at, &row)| Some((at, rows[row].pick.as_ref()?))).collect();
-        for picks in picks.chunks(LOGIT_ROWS) {
+        for picks in picks.chunks(O::LOGIT_ROWS) {
             let (places, picks): (Vec<_>, Vec<_>) = picks.iter().copied().unzip();
             ops.select(hidden, &places, a)?;
             ops.rms_norm(a, &self.norm, b)?;

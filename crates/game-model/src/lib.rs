@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 pub use checkpoint::Checkpoint;
 pub use config::Config;
-pub use deberta::Deberta;
+pub use deberta::{Classifier, load_classifier};
 pub use decoder::{Decoder, Model, Objective};
 pub use files::{ModelFiles, read_text};
 pub use fingerprint::identify;

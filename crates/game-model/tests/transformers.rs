@@ -166,3 +166,15 @@ mod cuda {
         }
     }
 }
+
+/// The judge's own tests compare the CPU with transformers.
+#[cfg(feature = "cuda")]
+#[test]
+fn the_judge_on_the_gpu_follows_the_cpu() {
+    let files = ModelFiles::open("cross-encoder/nli-deberta-v3-base", None).unwrap();
+    // Past 128 tokens, distances share their embeddings.
+    let sequences = [140, 1, 23].map(|len| Vec::from_iter((0..len).map(|i| 1 + i * i * 7 % 9000)));
+    let [gpu, cpu] = [None, Some(Isa::best())]
+        .map(|cpu| game_model::load_classifier(&files, cpu).unwrap().classify(&sequences).unwrap().concat());
+    assert!(gpu.len() == 9 && gpu.iter().zip(&cpu).all(|(a, b)| (a - b).abs() < 0.05), "{gpu:?}, {cpu:?}");
+}

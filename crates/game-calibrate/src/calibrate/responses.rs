@@ -44,11 +44,11 @@ impl Run<'_> {
         // On the rows that it was fitted on, the detector is too sure of itself to need any neighbour.
         let mut examples = Vec::new();
         for (step, rows) in validation.chunks(BATCH).enumerate() {
-            let samples = self.read(&format!("responses-validation-{step}"), rows, &mut lengths)?;
-            for sample in samples {
+            for sample in self.read(&format!("responses-validation-{step}"), rows, &mut lengths)? {
                 let (scores, labels): (Vec<_>, Vec<_>) =
                     scored(&detector, &sample.chunks).into_iter().unzip();
                 examples.extend(neighbourhoods(scores).into_iter().map(Vec::from).zip(labels));
+                samples.push(sample, false);
             }
         }
         let (means, scales) = (&[0.0; NEIGHBOURHOOD], &[1.0; NEIGHBOURHOOD]);
@@ -57,9 +57,11 @@ impl Run<'_> {
         // No temperature applies to text that is already written.
         let coverage =
             Coverage { prompt_tokens: lengths, temperature: [0.0, 2.0], chunk_size: [STEER.chunk_size; 2] };
+        let flag_below = self.check_detector("response ", &scored(&neighbours, &examples))?;
         Ok(ResponseDetector {
-            detector,
-            flag_below: self.check_detector("response ", &scored(&neighbours, &examples))?,
+            // Spans are scarce, so once it has passed, it learns from the validation rows too.
+            detector: samples.fit("all responses", &self.model, self.features)?.detector,
+            flag_below,
             coverage: Some(coverage),
             neighbours: Some(neighbours),
         })
@@ -73,8 +75,7 @@ impl Run<'_> {
         let engine = self.engine.with_profile(blank(&self.model, self.features, &[]))?;
         let samples: Vec<Sample> = self.journal.entry(name, || {
             let pairs = || cases.iter().zip(rows.iter().flat_map(|row| &row.written));
-            let answers =
-                Answer::collect_all(pairs().map(|(case, written)| engine.submit(reading(case, written))))?;
+            let answers = Answer::to_all(pairs().map(|(case, written)| (&engine, reading(case, written))))?;
             let unlabelled = pairs().filter(|(_, written)| written.spans.is_none());
             let claims: Vec<_> =
                 unlabelled.map(|(case, written)| Claim { case, text: &written.text, whole: true }).collect();

@@ -20,8 +20,8 @@ impl Run<'_> {
             let name = format!("sources-{step}");
             let cases = self.cases(batch, rows, &mut self.rng(&name))?;
             found.extend(self.journal.entry::<Vec<Example>>(&name, || {
-                let answers = Answer::collect_all(cases.iter().map(|case| {
-                    engine.submit(Request { sources: true, features: true, ..case.request.clone() })
+                let answers = Answer::to_all(cases.iter().map(|case| {
+                    (&engine, Request { sources: true, features: true, ..case.request.clone() })
                 }))?;
                 Ok(cases.iter().zip(&answers).flat_map(|(case, answer)| examples(case, answer)).collect())
             })?);

@@ -3,21 +3,18 @@
 use anyhow::{Context, ensure};
 use game_core::{Detector, EditKey, EditedDetector, Mode, Profile, Settings, logit, sigmoid};
 use game_engine::Request;
-use serde::{Deserialize, Serialize};
 
-use super::{BATCH, MIN_AUROC, Run, STEER};
+use super::choose::{Outcome, choose, name};
+use super::{MIN_AUROC, Run, STEER};
 use crate::answer::Answer;
 use crate::dataset::Row;
 use crate::detectors::{Sample, recentre, scored};
 use crate::label::label;
 use crate::learn::Task;
-use crate::statistics::{self, auroc, flagging, mean, paired};
+use crate::statistics::{self, auroc, flagging};
 
-const MAX_ADDED_TIME: f32 = 0.1;
 /// Prompt tokens that take as long as one written token. A GPU reads more, so its prompts hide less.
 const PREFILL_SPEED: f32 = 10.0;
-/// The range of an answer's mean length, relative to plain decoding's.
-const LENGTHS: std::ops::RangeInclusive<f32> = 0.7..=1.15;
 
 /// Plain decoding, then the others, simplest first.
 const CANDIDATES: [Settings; 7] = [
@@ -29,39 +26,6 @@ const CANDIDATES: [Settings; 7] = [
     Settings { lambda: 0.4, max_attempts: 2, ..STEER },
     Settings { mode: Mode::Edit, lambda: 0.6, max_attempts: 2, ..STEER },
 ];
-
-#[derive(Serialize, Deserialize)]
-struct Outcome {
-    task: Task,
-    /// Both are `None` where the verdict could not be read.
-    right: Option<bool>,
-    sample: Option<Sample>,
-    tokens: usize,
-    /// In written tokens.
-    time: f32,
-    chunks: Vec<statistics::Scored>,
-}
-
-fn name(settings: &Settings) -> String {
-    match settings {
-        Settings { mode: Mode::Detect, .. } => "plain".into(),
-        Settings { mode, eta, max_attempts: 1, .. } => format!("{mode} at eta {eta}"),
-        Settings { mode, eta, lambda, .. } => format!("{mode} at eta {eta}, retrying under {lambda}"),
-    }
-}
-
-fn gain(ours: &[Outcome], theirs: &[Outcome], of: impl Fn(Task) -> bool) -> Option<(f32, f32)> {
-    paired(
-        ours.iter()
-            .zip(theirs)
-            .filter(|(ours, _)| of(ours.task))
-            .map(|(ours, theirs)| (ours.right, theirs.right)),
-    )
-}
-
-fn ratio(ours: &[Outcome], theirs: &[Outcome], of: impl Fn(&Outcome) -> Option<f32>) -> Option<f32> {
-    Some(mean(ours.iter().filter_map(&of))? / mean(theirs.iter().filter_map(&of))?)
-}
 
 fn first_edit(settings: &Settings) -> Option<EditKey> {
     (settings.mode == Mode::Steer).then(|| settings.edit_key(settings.eta))
@@ -85,7 +49,7 @@ impl Run<'_> {
         }
         let outcomes = self.outcomes(&profile, candidates, rows)?;
         self.record("validation rows", rows.len() as f32);
-        let chosen = self.choose(candidates, &outcomes);
+        let chosen = choose(candidates, &outcomes, |name, value| self.record(&name, value));
         if chosen == 0 && !self.is_paper() {
             tracing::warn!(
                 "no setting beat plain decoding on the validation rows, so the profile's mode is detect"
@@ -182,14 +146,14 @@ impl Run<'_> {
             .map(|&defaults| self.engine.with_profile(Profile { defaults, ..profile.clone() }));
         let engines = engines.collect::<Result<Vec<_>, _>>()?;
         let mut outcomes: Vec<Vec<Outcome>> = candidates.iter().map(|_| Vec::new()).collect();
-        for (step, batch) in rows.chunks(BATCH).enumerate() {
+        for (step, batch) in rows.chunks(self.plan.batch).enumerate() {
             let name = format!("validation-{step}");
             let cases = self.cases(batch, rows, &mut self.rng(&name))?;
             let found: Vec<Outcome> = self.journal.entry(&name, || {
                 let runs = || cases.iter().flat_map(|case| engines.iter().map(move |engine| (case, engine)));
-                let answers = Answer::collect_all(runs().map(|(case, engine)| {
-                    engine.submit(Request { features: true, ..case.request.clone() })
-                }))?;
+                let answers = Answer::to_all(
+                    runs().map(|(case, engine)| (engine, Request { features: true, ..case.request.clone() })),
+                )?;
                 let labels = label(self.judge.as_mut(), runs().map(|(case, _)| case).zip(&answers))?;
                 let outcomes =
                     runs().zip(answers.iter().zip(labels)).map(|((case, engine), (answer, label))| Outcome {
@@ -200,6 +164,7 @@ impl Run<'_> {
                             .filter(|_| engine.defaults().max_attempts == 1)
                             .map(|label| Sample::new(answer, label)),
                         tokens: answer.tokens.len(),
+                        copied: case.source.copy_rate(&answer.text),
                         time: case.prompt_tokens as f32 / PREFILL_SPEED
                             + (answer.tokens.len() + answer.discarded_tokens) as f32,
                         chunks: label.iter().flat_map(|label| label.chunks(answer)).collect(),
@@ -214,40 +179,5 @@ impl Run<'_> {
             self.progress.advance(batch.len(), "validating");
         }
         Ok(outcomes)
-    }
-
-    /// A candidate must beat the best before it by a standard error, or noise would choose.
-    fn choose(&mut self, candidates: &[Settings], outcomes: &[Vec<Outcome>]) -> usize {
-        let (plain, mut best) = (&outcomes[0], 0);
-        for task in Task::ALL {
-            let right = mean(
-                plain
-                    .iter()
-                    .filter(|outcome| outcome.task == task)
-                    .filter_map(|outcome| Some(f32::from(outcome.right?))),
-            );
-            right.into_iter().for_each(|right| self.record(&format!("plain: {task} right"), right));
-        }
-        for (index, (settings, ours)) in candidates.iter().zip(outcomes).enumerate().skip(1) {
-            let added_time = ratio(ours, plain, |outcome| Some(outcome.time)).unwrap_or(1.0) - 1.0;
-            self.record(&format!("{}: added time", name(settings)), added_time);
-            let mut allowed = added_time <= MAX_ADDED_TIME;
-            for task in Task::ALL {
-                let Some((gain, error)) = gain(ours, plain, |other| other == task) else { continue };
-                self.record(&format!("{}: {task} gain", name(settings)), gain);
-                if task == Task::Unanswerable {
-                    allowed &= gain + error >= 0.0;
-                } else if let Some(length) =
-                    ratio(ours, plain, |outcome| (outcome.task == task).then_some(outcome.tokens as f32))
-                {
-                    self.record(&format!("{}: {task} length", name(settings)), length);
-                    allowed &= LENGTHS.contains(&length);
-                }
-            }
-            if allowed && gain(ours, &outcomes[best], |_| true).is_some_and(|(gain, error)| gain > error) {
-                best = index;
-            }
-        }
-        best
     }
 }

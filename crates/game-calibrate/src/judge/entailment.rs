@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use anyhow::{Context, anyhow, ensure};
 use game_core::sentences;
-use game_engine::{Options, Precision};
-use game_model::{Deberta, ModelFiles, read_text};
+use game_engine::{Device, Options};
+use game_model::{Classifier, ModelFiles, load_classifier, read_text};
+use rayon::prelude::*;
 use tokenizers::Tokenizer;
 
 use super::Claim;
@@ -14,18 +15,22 @@ use super::premise::{Document, Piece, Scope};
 use crate::label::{Label, code_points};
 use crate::overlap;
 
-/// Past this many tokens at once, the products gain nothing and activations leave the cache.
-const BATCH_TOKENS: usize = 600;
-
 pub struct Entailment {
     pub name: String,
-    model: Deberta,
+    model: Box<dyn Classifier>,
+    asker: Asker,
+    entailed: usize,
+    pool: rayon::ThreadPool,
+}
+
+/// Turns texts into the model's inputs.
+struct Asker {
     tokenizer: Tokenizer,
     /// What stands before, between and after a premise and a hypothesis.
     separators: [u32; 3],
-    entailed: usize,
+    /// The most tokens in a piece, so that a premise and a claim always fit.
+    piece_len: usize,
     scope: Scope,
-    pool: rayon::ThreadPool,
 }
 
 /// One sentence, and the inputs that may yet show it to be entailed.
@@ -38,7 +43,8 @@ impl Entailment {
     pub fn load(name: &str, options: &Options, scope: Scope) -> anyhow::Result<Self> {
         let files = ModelFiles::open(name, None).context("cannot load the judge")?;
         let pool = rayon::ThreadPoolBuilder::new().num_threads(options.threads).build()?;
-        let model = Deberta::load(&files, options.isa, Precision::Bf16).context("cannot load the judge")?;
+        let model = load_classifier(&files, (options.device != Device::Cuda).then_some(options.isa))
+            .context("cannot load the judge")?;
         let entailed = model.labels().iter().position(|label| label.eq_ignore_ascii_case("entailment"));
         let path = files.require("tokenizer.json")?;
         let in_file = |error| anyhow!("{}: {error}", path.display());
@@ -52,63 +58,24 @@ impl Entailment {
         let separators = tokenizer.encode(("", ""), true).map_err(in_file)?.get_ids().try_into();
         Ok(Self {
             name: crate::calibrate::public_name(name),
-            separators: separators
-                .with_context(|| format!("{} does not mark a pair as DeBERTa's does", path.display()))?,
+            asker: Asker {
+                tokenizer,
+                separators: separators
+                    .with_context(|| format!("{} does not mark a pair as DeBERTa's does", path.display()))?,
+                piece_len: (model.max_len() / 5).max(1),
+                scope,
+            },
             entailed: entailed.with_context(|| format!("the judge {name} has no class named entailment"))?,
             model,
-            tokenizer,
-            scope,
             pool,
         })
     }
 
-    /// Sentences, with their bytes. A long one is cut, so that a premise and a claim always fit.
-    fn pieces(&self, text: &str) -> anyhow::Result<Vec<(Range<usize>, Piece)>> {
-        let mut pieces = Vec::new();
-        for range in sentences(text) {
-            let sentence = &text[range.clone()];
-            let encoding = self.tokenizer.encode_fast(sentence, false).map_err(|error| anyhow!("{error}"))?;
-            let parts = encoding.get_ids().chunks((self.model.max_len() / 5).max(1));
-            pieces.extend(parts.map(|tokens| (range.clone(), Piece::new(sentence, tokens.to_vec()))));
-        }
-        Ok(pieces)
-    }
-
-    /// The sentence with the byte `invention` gets no premises, and so fails.
-    fn questions(
-        &self,
-        document: &Document,
-        text: &str,
-        invention: Option<usize>,
-    ) -> anyhow::Result<VecDeque<Question>> {
-        let pieces = self.pieces(text)?.into_iter();
-        let question = |(range, piece): (Range<usize>, Piece)| {
-            let [first, between, last] = self.separators;
-            let input =
-                |premise: Vec<u32>| [&[first], &premise[..], &[between], &piece.tokens, &[last]].concat();
-            let invents = invention.is_some_and(|at| range.contains(&at));
-            let premises = if invents { Vec::new() } else { document.premises(&piece, self.scope) };
-            Question { span: code_points(text, range), inputs: premises.into_iter().map(input).collect() }
-        };
-        // A stray mark or bullet claims nothing.
-        Ok(pieces
-            .filter(|(range, _)| overlap::raw_words(&text[range.clone()]).next().is_some())
-            .map(question)
-            .collect())
-    }
-
     /// Works in rounds, each of which asks every claim's next question, so that no needless one is asked.
     pub fn judge(&mut self, claims: &[Claim]) -> anyhow::Result<Vec<Label>> {
-        let mut open = Vec::new();
-        for claims in claims.chunk_by(|a, b| std::ptr::eq(a.case, b.case)) {
-            let pieces = self.pieces(&claims[0].case.document)?;
-            let document = Document::new(pieces.into_iter().map(|(_, piece)| piece).collect());
-            for claim in claims {
-                let invention =
-                    claim.case.source.first_invention(claim.text).filter(|_| self.scope == Scope::Quick);
-                open.push(self.questions(&document, claim.text, invention)?);
-            }
-        }
+        let by_case = claims.par_chunk_by(|a, b| std::ptr::eq(a.case, b.case));
+        let open = by_case.map(|claims| self.asker.about(claims)).collect::<anyhow::Result<Vec<_>>>()?;
+        let mut open: Vec<_> = open.into_iter().flatten().collect();
 
         let mut labels = vec![Label::default(); claims.len()];
         // Answers to one prompt often share sentences.
@@ -147,17 +114,60 @@ impl Entailment {
 
     /// That each input's premise entails its hypothesis.
     fn probabilities(&mut self, inputs: &[Vec<u32>]) -> anyhow::Result<Vec<f32>> {
-        let longest = inputs.iter().map(Vec::len).max().unwrap_or(1);
-        let mut probabilities = Vec::new();
-        for batch in inputs.chunks((BATCH_TOKENS / longest).max(1)) {
-            let batch: Vec<_> = batch.iter().map(Vec::as_slice).collect();
-            for logits in self.pool.install(|| self.model.classify(&batch))? {
-                probabilities.push(
-                    logits.iter().map(|logit| (logit - logits[self.entailed]).exp()).sum::<f32>().recip(),
-                );
-            }
+        let logits = self.pool.install(|| self.model.classify(inputs))?;
+        let probability = |logits: &Vec<f32>| {
+            logits.iter().map(|logit| (logit - logits[self.entailed]).exp()).sum::<f32>().recip()
+        };
+        Ok(logits.iter().map(probability).collect())
+    }
+}
+
+impl Asker {
+    /// Sentences, with their bytes. A long one is cut.
+    fn pieces(&self, text: &str) -> anyhow::Result<Vec<(Range<usize>, Piece)>> {
+        let mut pieces = Vec::new();
+        for range in sentences(text) {
+            let sentence = &text[range.clone()];
+            let encoding = self.tokenizer.encode_fast(sentence, false).map_err(|error| anyhow!("{error}"))?;
+            let parts = encoding.get_ids().chunks(self.piece_len);
+            pieces.extend(parts.map(|tokens| (range.clone(), Piece::new(sentence, tokens.to_vec()))));
         }
-        Ok(probabilities)
+        Ok(pieces)
+    }
+
+    /// The sentence with the byte `invention` gets no premises, and so fails.
+    fn questions(
+        &self,
+        document: &Document,
+        text: &str,
+        invention: Option<usize>,
+    ) -> anyhow::Result<VecDeque<Question>> {
+        let pieces = self.pieces(text)?.into_iter();
+        let question = |(range, piece): (Range<usize>, Piece)| {
+            let [first, between, last] = self.separators;
+            let input =
+                |premise: Vec<u32>| [&[first], &premise[..], &[between], &piece.tokens, &[last]].concat();
+            let invents = invention.is_some_and(|at| range.contains(&at));
+            let premises = if invents { Vec::new() } else { document.premises(&piece, self.scope) };
+            Question { span: code_points(text, range), inputs: premises.into_iter().map(input).collect() }
+        };
+        // A stray mark or bullet claims nothing.
+        Ok(pieces
+            .filter(|(range, _)| overlap::raw_words(&text[range.clone()]).next().is_some())
+            .map(question)
+            .collect())
+    }
+
+    /// Each claim's questions. They are all of one case.
+    fn about(&self, claims: &[Claim]) -> anyhow::Result<Vec<VecDeque<Question>>> {
+        let case = claims[0].case;
+        let document =
+            Document::new(self.pieces(&case.document)?.into_iter().map(|(_, piece)| piece).collect());
+        let questions = |&Claim { text, .. }: &Claim| {
+            let invention = case.source.first_invention(text).filter(|_| self.scope != Scope::Thorough);
+            self.questions(&document, text, invention)
+        };
+        claims.iter().map(questions).collect()
     }
 }
 
@@ -180,9 +190,15 @@ mod tests {
         let mut judge = Entailment::load(crate::DEFAULT_JUDGE, &Options::default(), Scope::Thorough).unwrap();
         let log_odds = |p: f32| (p / (1.0 - p)).ln();
         for cases in cases.chunk_by(|a, b| a.document == b.document) {
-            let [first, between, last] = judge.separators;
+            let [first, between, last] = judge.asker.separators;
             let tokens = |text: &str| {
-                judge.pieces(text).unwrap().into_iter().flat_map(|piece| piece.1.tokens).collect::<Vec<_>>()
+                judge
+                    .asker
+                    .pieces(text)
+                    .unwrap()
+                    .into_iter()
+                    .flat_map(|piece| piece.1.tokens)
+                    .collect::<Vec<_>>()
             };
             let input = |case: &Expected| {
                 [vec![first], tokens(&case.document), vec![between], tokens(&case.claim), vec![last]].concat()
@@ -220,7 +236,7 @@ mod tests {
             hint: None,
         };
         let texts = [&case.document, "The pool opened in 1932. Staff will be fired. The roof had corroded."];
-        for scope in [Scope::Quick, Scope::Thorough] {
+        for scope in [Scope::Quick, Scope::Strict, Scope::Thorough] {
             let mut judge = Entailment::load(crate::DEFAULT_JUDGE, &Options::default(), scope).unwrap();
             let labels = judge.judge(&texts.map(|text| Claim { case, text, whole: true })).unwrap();
             let spans: Vec<_> = labels

@@ -14,8 +14,9 @@ const LONGEST: usize = 3;
 pub enum Scope {
     /// Up to seven premises a sentence. This is what evaluation reports.
     Thorough,
-    /// Up to three, and a name or number that the document lacks fails a sentence unread. Calibration
-    /// judges so many drafts that it needs the speed.
+    /// The same, and a name or number that the document lacks fails a sentence unread. For calibration.
+    Strict,
+    /// As strict, with up to three premises. A CPU that judges so many drafts needs the speed.
     Quick,
 }
 
@@ -63,7 +64,7 @@ impl Document {
             cover.sort_unstable();
             choices.push(cover.clone());
         }
-        if scope == Scope::Thorough {
+        if scope != Scope::Quick {
             let mut windows: Vec<_> = (1..self.pieces.len()).map(|end| vec![end - 1, end]).collect();
             windows.retain(|window| !choices.contains(window));
             windows.sort_by_cached_key(|window| -self.shared(claim, window));

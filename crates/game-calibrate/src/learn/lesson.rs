@@ -4,6 +4,7 @@ use game_core::{Edit, HeadEdit, Mode, Overrides, Profile};
 use game_engine::{Engine, Request, Response, Sampling};
 use rand::Rng;
 use rand::seq::IndexedRandom;
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::objective::{Candidate, Objective};
@@ -29,8 +30,8 @@ const ANCHOR_TOKENS: usize = 12;
 pub struct Lesson {
     pub gradients: Vec<Vec<HeadEdit>>,
     pub trials: Vec<Trial>,
-    pub plain: Vec<Sample>,
-    pub edited: Vec<Sample>,
+    /// By case: the plain answer, and those under the edit.
+    pub samples: Vec<[Vec<Sample>; 2]>,
     /// Answers whose verdict could not be read.
     pub dropped: usize,
 }
@@ -40,6 +41,8 @@ pub struct Teacher<'a> {
     /// Gives a profile that steers with an edit, and whose chunks carry all the features wanted.
     pub profile: &'a dyn Fn(&[HeadEdit]) -> Profile,
     pub judge: Option<&'a mut Judge>,
+    /// How often each row comes. Detectors take that much less of each, as rows differ more than draws do.
+    pub passes: usize,
 }
 
 fn plainly(request: &Request) -> Request {
@@ -55,6 +58,9 @@ type Labelled = Vec<(Answer, Option<Label>)>;
 
 impl Teacher<'_> {
     pub const MAX_TEMPERATURE: f32 = TEMPERATURES[TEMPERATURES.len() - 1];
+
+    /// For one prompt.
+    pub const MAX_DRAWS: usize = 2 + SAMPLES[0];
 
     /// In one gradient: those compared, and a refusal.
     pub const MAX_RESPONSES: usize = COMPARED[0][0] + COMPARED[0][1] + 1;
@@ -78,10 +84,14 @@ impl Teacher<'_> {
         let mut drawn = self.draw(&engine, cases, cases.iter().map(&mut requests).collect())?;
 
         let mut lesson = Lesson::default();
-        for (index, (answer, label)) in drawn.iter().flat_map(|answers| answers.iter().enumerate()) {
-            let samples = if index == 0 { &mut lesson.plain } else { &mut lesson.edited };
-            samples.extend(label.iter().map(|label| Sample::new(answer, label)));
-            lesson.dropped += usize::from(label.is_none());
+        for answers in &drawn {
+            let (plain, edited) = answers.split_at(1);
+            let samples = |answers: &[(Answer, Option<Label>)]| {
+                let kept = answers.iter().take(answers.len().div_ceil(self.passes));
+                kept.filter_map(|(answer, label)| Some(Sample::new(answer, label.as_ref()?))).collect()
+            };
+            lesson.samples.push([plain, edited].map(samples));
+            lesson.dropped += answers.iter().filter(|(_, label)| label.is_none()).count();
         }
         let Some(learner) = learner else { return Ok(lesson) };
 
@@ -94,53 +104,39 @@ impl Teacher<'_> {
             drawn[index].extend(hinted);
         }
 
-        let (mut objectives, weights) = (Vec::new(), learner.weights());
-        for (case, answers) in cases.iter().zip(&drawn) {
-            let task = Task::of(case);
-            let candidates = answers.iter().map(|(answer, label)| {
-                let (label, copied) = (label.as_ref()?, case.source.copy_rate(&answer.text).unwrap_or(0.0));
-                let measures = Measures { right: label.is_faithful(), tokens: answer.tokens.len(), copied };
-                Some(Candidate { answer, label, measures, case })
-            });
-            let mut candidates: Vec<_> = candidates.collect();
-            let greedy = [0, 1].map(|index| candidates[index].as_ref().map(|candidate| candidate.measures));
-            // The plain answer comes last, as it is the least like what the edit writes now.
-            candidates.rotate_left(1);
-            let compared = choose(candidates.into_iter().flatten(), task);
-            let compare = if task == Task::Judged { Objective::by_sentence } else { Objective::by_answer };
-            let mut objective = compare(&compared, learner.restraints[task as usize].prices(), weights);
-            if let [Some(plain), Some(edited)] = greedy {
-                lesson.trials.push(Trial { task, plain, edited });
-            }
-            let lacking = task == Task::Unanswerable;
+        let studied = cases.par_iter().zip(&drawn).map(|(case, answers)| study(learner, case, answers));
+        let mut objectives = Vec::new();
+        for (case, (trial, mut objective)) in cases.iter().zip(studied.collect::<Vec<_>>()) {
+            lesson.trials.extend(trial);
+            let lacking = Task::of(case) == Task::Unanswerable;
             if lacking || (case.question.is_some() && !objective.responses.is_empty()) {
                 let decline = Response::Text(DECLINES.choose(rng).expect("there are some").to_string());
-                objective.favour(engine.response_tokens(&decline)?, weights.declines[usize::from(!lacking)]);
+                let weight = learner.weights().declines[usize::from(!lacking)];
+                objective.favour(engine.response_tokens(&decline)?, weight);
             }
             objectives.extend((!objective.responses.is_empty()).then_some((case, objective)));
         }
 
         let reads = objectives.iter().flat_map(|(case, objective)| {
             objective.responses.iter().map(|ids| {
-                engine.submit(Request {
-                    logprobs: Some(ANCHOR_TOKENS),
-                    ..case.reading(Response::Tokens(ids.clone()))
-                })
+                let request = case.reading(Response::Tokens(ids.clone()));
+                (&engine, Request { logprobs: Some(ANCHOR_TOKENS), ..request })
             })
         });
-        let mut reads = Answer::collect_all(reads)?.into_iter();
-        for (case, objective) in objectives {
-            let logprobs = |read: Answer| read.tokens.into_iter().filter_map(|token| token.logprob).collect();
-            let plain: Vec<_> = reads.by_ref().take(objective.responses.len()).map(logprobs).collect();
+        let mut reads = Answer::to_all(reads)?.into_iter();
+        let logprobs = |read: Answer| read.tokens.into_iter().filter_map(|token| token.logprob).collect();
+        let plain: Vec<Vec<_>> = objectives
+            .iter()
+            .map(|(_, objective)| reads.by_ref().take(objective.responses.len()).map(logprobs).collect())
+            .collect();
+        let gradients = objectives.into_par_iter().zip(plain).map(|((case, objective), plain)| {
             let responses: Vec<_> = objective.responses.iter().cloned().map(Response::Tokens).collect();
             let end_tokens = engine.end_tokens().to_vec();
-            lesson.gradients.push(engine.gradient(
-                &case.request,
-                &responses,
-                edit.clone(),
-                move |edited| objective.pulls(&plain, &edited, &end_tokens),
-            )?);
-        }
+            engine.gradient(&case.request, &responses, edit.clone(), move |edited| {
+                objective.pulls(&plain, &edited, &end_tokens)
+            })
+        });
+        lesson.gradients = gradients.collect::<Result<_, _>>()?;
         Ok(lesson)
     }
 
@@ -152,13 +148,32 @@ impl Teacher<'_> {
     ) -> anyhow::Result<Vec<Labelled>> {
         let counts: Vec<usize> =
             requests.iter().map(|requests| requests.iter().map(|request| request.n).sum()).collect();
-        let answers =
-            Answer::collect_all(requests.into_iter().flatten().map(|request| engine.submit(request)))?;
+        let answers = Answer::to_all(requests.into_iter().flatten().map(|request| (engine, request)))?;
         let owners = cases.iter().zip(&counts).flat_map(|(case, &count)| std::iter::repeat_n(case, count));
         let labels = label(self.judge.as_deref_mut(), owners.zip(&answers))?;
         let mut labelled = answers.into_iter().zip(labels);
         Ok(counts.into_iter().map(|count| labelled.by_ref().take(count).collect()).collect())
     }
+}
+
+/// How a prompt's greedy answers fared, and what all of its answers teach.
+fn study(learner: &Learner, case: &Case, answers: &Labelled) -> (Option<Trial>, Objective) {
+    let task = Task::of(case);
+    let candidates = answers.iter().map(|(answer, label)| {
+        let (label, copied) = (label.as_ref()?, case.source.copy_rate(&answer.text).unwrap_or(0.0));
+        let measures = Measures { right: label.is_faithful(), tokens: answer.tokens.len(), copied };
+        Some(Candidate { answer, label, measures, case })
+    });
+    let mut candidates: Vec<_> = candidates.collect();
+    let [plain, edited] = [0, 1].map(|index| candidates[index].as_ref().map(|candidate| candidate.measures));
+    // The plain answer comes last, as it is the least like what the edit writes now.
+    candidates.rotate_left(1);
+    let compared = choose(candidates.into_iter().flatten(), task);
+    let compare = if task == Task::Judged { Objective::by_sentence } else { Objective::by_answer };
+    (
+        plain.zip(edited).map(|(plain, edited)| Trial { task, plain, edited }),
+        compare(&compared, learner.restraints[task as usize].prices(), learner.weights()),
+    )
 }
 
 /// The first few distinct answers of each kind, since each costs three passes through the model.

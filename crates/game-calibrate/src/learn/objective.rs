@@ -326,7 +326,7 @@ mod tests {
 
     #[test]
     fn what_follows_the_gold_string_or_a_wrong_sentence_does_not_count() {
-        let found = weights(pulls([("Rome ok. More.", None), ("No. More.", Some(0..9))], false, [0.0; 2]));
+        let found = weights(pulls([("Rome ok. More.", None), ("Ur. More.", Some(0..9))], false, [0.0; 2]));
         assert_eq!(found, [4.5, 4.5, 4.5, 4.5, 0.0, 0.0, 0.0, 0.0, 0.0, -0.5, -0.5, -0.5, 0.0]);
     }
 

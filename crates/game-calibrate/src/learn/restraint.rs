@@ -10,13 +10,14 @@ use super::Task;
 /// The length to hold, relative to plain answers, for questions and for judged text. Plain summaries
 /// often run on until they are cut off.
 const LENGTHS: [f32; 2] = [1.09, 0.78];
-/// The most by which the share of copied 4-grams may rise, for the same two.
-const MAX_COPYING: [f32; 2] = [0.08, 0.04];
+/// The most by which the share of copied 4-grams may rise, for the same two. It is a mean over all
+/// wordings, and one-sentence summaries rise by far more than the rest.
+const MAX_COPYING: [f32; 2] = [0.08, 0.02];
 /// Many prompts never end a summary early, so the length may stay over its mark. Pulling harder than
 /// this only makes the others terse.
 const MAX_STOPPING: f32 = 3.2;
 /// About where the prices settle for summaries. From 0, they would take hundreds of rows to get there.
-const JUDGED: Prices = Prices { length: 0.0, copying: 0.15, stopping: 2.0 };
+const JUDGED: Prices = Prices { length: 0.0, copying: 0.3, stopping: 2.0 };
 /// Tokens per unit of length in a reward.
 const TOKENS: f32 = 30.0;
 
@@ -64,6 +65,8 @@ struct Sums {
 
 pub struct Restraint {
     task: Task,
+    /// A step's prompts, in tens. Prices must move with the steps, however many trials each has.
+    scale: f32,
     recent: Sums,
     /// Longer, as the gain is noisy.
     shown: Sums,
@@ -85,27 +88,34 @@ impl Sums {
 }
 
 impl Restraint {
-    pub fn new(task: Task) -> Self {
+    pub fn new(task: Task, batch: usize) -> Self {
         let accumulated = if task == Task::Judged { JUDGED } else { Prices::default() };
-        Self { task, recent: Sums::default(), shown: Sums::default(), accumulated }
+        Self {
+            task,
+            scale: batch as f32 / 10.0,
+            recent: Sums::default(),
+            shown: Sums::default(),
+            accumulated,
+        }
     }
 
     /// How far length, as a log ratio, and copying are over their marks.
     fn excess(&self) -> [f32; 2] {
         let Some(length) = LENGTHS.get(self.task as usize) else { return [0.0; 2] };
-        // As if ten unchanged answers had come first, so that the first few move nothing much.
+        // As if a step of unchanged answers had come first, so that the first few move nothing much.
         let Sums { count, plain_tokens, edited_tokens, copying, .. } = self.recent;
-        let ratio = (edited_tokens + 10.0 * TOKENS) / (plain_tokens + 10.0 * TOKENS);
-        [(ratio / length).ln(), copying / (count + 10.0) - MAX_COPYING[self.task as usize]]
+        let unchanged = 10.0 * self.scale;
+        let ratio = (edited_tokens + unchanged * TOKENS) / (plain_tokens + unchanged * TOKENS);
+        [(ratio / length).ln(), copying / (count + unchanged) - MAX_COPYING[self.task as usize]]
     }
 
     pub fn observe(&mut self, trial: &Trial) {
-        self.recent.add(trial, 40.0);
-        self.shown.add(trial, 150.0);
-        let [length, copying] = self.excess();
+        self.recent.add(trial, 40.0 * self.scale);
+        self.shown.add(trial, 150.0 * self.scale);
+        let [length, copying] = self.excess().map(|excess| excess / self.scale);
         self.accumulated.length = (self.accumulated.length + 0.003 * length).clamp(-0.6, 0.6);
         self.accumulated.stopping = (self.accumulated.stopping + 0.02 * length).clamp(-3.0, 3.0);
-        self.accumulated.copying = (self.accumulated.copying + 0.01 * copying).clamp(0.0, 0.4);
+        self.accumulated.copying = (self.accumulated.copying + 0.01 * copying).clamp(0.0, 0.7);
     }
 
     pub fn prices(&self) -> Prices {
@@ -134,7 +144,7 @@ mod tests {
 
     fn prices(task: Task, edited: Measures) -> Prices {
         let (mut restraint, plain) =
-            (Restraint::new(task), Measures { right: true, tokens: 40, copied: 0.3 });
+            (Restraint::new(task, 10), Measures { right: true, tokens: 40, copied: 0.3 });
         (0..100).for_each(|_| restraint.observe(&Trial { task, plain, edited }));
         restraint.prices()
     }
@@ -144,6 +154,9 @@ mod tests {
         let longer = prices(Task::Questions, Measures { right: true, tokens: 55, copied: 0.3 });
         assert!(longer.length > 0.1 && longer.copying == 0.0, "{longer:?}");
         let terse_copies = prices(Task::Judged, Measures { right: true, tokens: 20, copied: 0.5 });
-        assert!(terse_copies.stopping < 0.0 && terse_copies.copying > 0.2, "{terse_copies:?}");
+        assert!(
+            terse_copies.stopping < JUDGED.stopping - 1.0 && terse_copies.copying > JUDGED.copying + 0.2,
+            "{terse_copies:?}"
+        );
     }
 }

@@ -55,7 +55,7 @@ pub fn choose(options: &Options, config: &Config) -> Result<Option<Backend>, Sta
     let parameters = config.layer_parameters() + 2 * config.vocab_size * config.hidden_size;
     let rounding = (4 * config.geometry.layers() + 2) * PAGE;
     let buffers = workspace.bytes() + options.gradient_rows * gradient_row_bytes(config);
-    let needed = ByteSize((2 * parameters + rounding + buffers) as u64 + RESERVE);
+    let needed = ByteSize((2 * parameters + rounding + buffers) as u64 + RESERVE + options.spare_gpu_memory);
     let free = ByteSize(gpu.free_memory()? as u64);
     let Some(left) = free.as_u64().checked_sub(needed.as_u64()).map(ByteSize) else {
         return Err(StartError::Options(format!(
@@ -73,6 +73,7 @@ pub fn choose(options: &Options, config: &Config) -> Result<Option<Backend>, Sta
         }
     };
     Ok(Some(Backend {
+        device: Device::Cuda,
         name: format!("the GPU ({gpu}, {kv_memory} of KV cache)"),
         block_bytes: block_bytes as u64,
         kv_memory,

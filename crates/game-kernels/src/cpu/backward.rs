@@ -82,9 +82,10 @@ impl Backward<Cpu> for Cpu {
         batch: &Batch,
         gradient: &Rows,
         out: &mut Rows,
-        heads: &mut [HeadEdit],
+        edit: &mut [HeadEdit],
     ) -> Result<()> {
         let (qkv, isa, geometry) = (&self.saved(), self.isa, &self.geometry);
+        let heads = &mut edit[layer * geometry.heads..][..geometry.heads];
         with_cache!(&self.cache, cache => attention::Layer { isa, geometry, cache, layer, batch, qkv, gradient }.run(out, heads));
         Ok(())
     }

@@ -9,8 +9,8 @@ use super::matrix::Matrix;
 use super::memory::Rows;
 use super::product::Products;
 use super::simd::{Isa, Kernel, Simd};
-use super::{for_each_row, math};
-use crate::{Precision, Result, Weights};
+use super::{for_each_row, math, select_rows};
+use crate::{Disentangled, Encode, Precision, Result, Weights};
 
 /// It runs on the rayon pool that it is called from.
 pub struct Encoder {
@@ -19,50 +19,63 @@ pub struct Encoder {
     products: Products,
 }
 
-/// One layer's disentangled attention over packed sequences.
-pub struct Disentangled<'a> {
-    pub heads: usize,
-    pub qkv: &'a Rows,
-    /// The relative positions' embeddings, through the same projection.
-    pub positions: &'a Rows,
-    /// The row of `positions` for each distance from key to query, rising. Distance 0 is the middle one.
-    pub buckets: &'a [usize],
-    pub sequences: &'a [Range<usize>],
-    /// How many of each sequence's first rows need an output.
-    pub queries: usize,
-}
-
 impl Encoder {
     pub fn new(isa: Isa, precision: Precision) -> Self {
         Self { isa, precision, products: Products::default() }
     }
+}
 
-    pub fn matrix(&self, weights: &Weights) -> Result<Matrix> {
+impl Encode for Encoder {
+    type Matrix = Matrix;
+    type Rows = Rows;
+
+    // With more, activations leave the cache.
+    const BATCH_ROWS: usize = 600;
+
+    fn matrix(&self, weights: &Weights) -> Result<Matrix> {
         Matrix::new(self.isa, self.precision, weights)
     }
 
-    pub fn linear(&mut self, x: &Rows, matrix: &Matrix, out: &mut Rows) {
+    fn write(&mut self, values: &[f32], width: usize, out: &mut Rows) -> Result<()> {
+        out.reshape(values.len() / width, width).copy_from_slice(values);
+        Ok(())
+    }
+
+    fn read(&mut self, x: &Rows) -> Result<Vec<f32>> {
+        Ok(x.values().to_vec())
+    }
+
+    fn select(&mut self, x: &Rows, rows: &[usize], out: &mut Rows) -> Result<()> {
+        select_rows(x, rows, out);
+        Ok(())
+    }
+
+    fn linear(&mut self, x: &Rows, matrix: &Matrix, out: &mut Rows) -> Result<()> {
         self.products.multiply(self.isa, x, matrix, out.reshape(x.len, matrix.outputs), false, None);
+        Ok(())
     }
 
-    pub fn add_linear(&mut self, x: &Rows, matrix: &Matrix, residual: &mut Rows) {
+    fn add_linear(&mut self, x: &Rows, matrix: &Matrix, residual: &mut Rows) -> Result<()> {
         self.products.multiply(self.isa, x, matrix, residual.values_mut(), true, None);
+        Ok(())
     }
 
-    pub fn layer_norm(&self, x: &mut Rows, [weight, bias]: &[Vec<f32>; 2], eps: f32) {
+    fn layer_norm(&mut self, x: &mut Rows, norm: &Rows, eps: f32) -> Result<()> {
         for_each_row(x, |_, x| {
             let mean = math::sum(x) / x.len() as f32;
             x.iter_mut().for_each(|x| *x -= mean);
-            math::rms_norm(x, weight, eps);
-            x.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
+            math::rms_norm(x, norm.row(0), eps);
+            x.iter_mut().zip(norm.row(1)).for_each(|(x, bias)| *x += bias);
         });
+        Ok(())
     }
 
-    pub fn gelu(&self, x: &mut Rows) {
+    fn gelu(&mut self, x: &mut Rows) -> Result<()> {
         for_each_row(x, |_, x| self.isa.run(Gelu(x)));
+        Ok(())
     }
 
-    pub fn attend(&self, attention: &Disentangled, out: &mut Rows) {
+    fn attend(&mut self, attention: &Disentangled<Rows>, out: &mut Rows) -> Result<()> {
         let &Disentangled { heads, qkv, sequences, queries, .. } = attention;
         let (width, head_dim) = (qkv.width / 3, qkv.width / 3 / heads);
         let tasks = (0..sequences.len() * heads).into_par_iter().with_max_len(1);
@@ -75,10 +88,11 @@ impl Encoder {
                 (0..count).flat_map(|row| results.iter().map(move |all| &all[row * all.len() / count..]));
             vectors.zip(&mut out).for_each(|(vector, out)| out.copy_from_slice(&vector[..head_dim]));
         }
+        Ok(())
     }
 }
 
-impl Disentangled<'_> {
+impl Disentangled<'_, Rows> {
     /// One head's vectors in `rows` of `of`. `part` is 0 for queries, 1 for keys and 2 for values.
     fn vectors<'a>(
         &self,

@@ -150,14 +150,16 @@ impl Backward<Cuda> for Cuda {
         batch: &Batch,
         gradient: &Rows,
         out: &mut Rows,
-        edits: &mut [HeadEdit],
+        edit: &mut [HeadEdit],
     ) -> Result<()> {
         let (Geometry { heads, kv_heads, head_dim, .. }, rows) = (self.geometry.clone(), batch.rows().len());
         assert_eq!(gradient.len, rows);
         let positions = (0..rows).map(|row| batch.place(row).1);
         let stride = positions.map(|at| at + 1 - self.geometry.first_visible(layer, at)).max().unwrap_or(0);
         let map = self.queue.fit(&mut self.scratch, rows * heads * stride * size_of::<[f32; 2]>())?;
-        let columns = self.queue.fit_output(&mut self.picked, rows * heads * 4)?;
+        let (layer_words, layers) = (rows * heads * 4, self.geometry.layers());
+        let columns = self.queue.fit_output(&mut self.picked, layers * layer_words)?
+            + (layer * layer_words * size_of::<f32>()) as u64;
         let out =
             self.arena.write(&mut self.queue, out, Kind::Wide, [rows, (heads + 2 * kv_heads) * head_dim])?;
 
@@ -169,10 +171,15 @@ impl Backward<Cuda> for Cuda {
         self.queue.push(Launch::dimensions(Kernel::QueryBackward, rows, heads, with_columns));
         self.queue.push(Launch::dimensions(Kernel::KeyBackward, rows, kv_heads, args));
 
-        self.picked.owed = rows * heads * 4;
-        self.finish()?;
-        let columns: &[[f32; 4]] = bytemuck::cast_slice(&self.picked.host()[..rows * heads * 4]);
-        columns.iter().enumerate().for_each(|(member, &columns)| edits[member % heads] += columns.into());
+        // The card is waited for only once.
+        if layer == 0 {
+            self.picked.owed = layers * layer_words;
+            self.finish()?;
+            let columns: &[[f32; 4]] = bytemuck::cast_slice(&self.picked.host()[..layers * layer_words]);
+            for (member, &columns) in columns.iter().enumerate() {
+                edit[member / (rows * heads) * heads + member % heads] += columns.into();
+            }
+        }
         Ok(())
     }
 

@@ -39,6 +39,9 @@ pub enum Kernel {
     SwigluBackward,
     QueryBackward,
     KeyBackward,
+    LayerNorm,
+    Gelu,
+    Disentangled,
 }
 
 impl Kernel {
@@ -46,6 +49,7 @@ impl Kernel {
         match self {
             Self::SelectRows | Self::AddBias | Self::CopyBlocks | Self::Pick => self.to_string(),
             Self::PickBackward | Self::RmsNormBackward | Self::StoreBackward => self.to_string(),
+            Self::LayerNorm | Self::Gelu | Self::Disentangled => self.to_string(),
             Self::Narrow
             | Self::SwigluBackward
             | Self::QueryBackward
@@ -164,13 +168,13 @@ impl Kernels {
     /// # Safety
     /// The context must be current. The arguments must match the kernel's parameters, and all that they
     /// lead to must be within live buffers.
-    pub unsafe fn launch(&self, launch: &Launch, tables: &Buffer, pool: &Buffer) -> Result<()> {
+    pub unsafe fn launch(&self, launch: &Launch, [tables, pool]: [u64; 2]) -> Result<()> {
         match *launch {
             Launch::Kernel { kernel, grid, threads, ref args } => {
                 let word = |arg: &Arg| match *arg {
                     Arg::Word(word) => word,
-                    Arg::Table(at) => tables.address() + 4 * at as u64,
-                    Arg::Pool(at) => pool.address() + 4 * at as u64,
+                    Arg::Table(at) => tables + 4 * at as u64,
+                    Arg::Pool(at) => pool + 4 * at as u64,
                 };
                 let mut words: Vec<_> = args.iter().map(word).collect();
                 // Hosts of CUDA are little-endian, so a 32-bit parameter is read from the low half.

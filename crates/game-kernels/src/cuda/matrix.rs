@@ -4,6 +4,7 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::Gpu;
+use super::kernel::{Kernel, Launch, args};
 use super::memory::Buffer;
 use crate::{Error, Precision, Result, Weights};
 
@@ -79,5 +80,13 @@ impl Matrix {
         }
         let bias = bias.as_ref().map(|bias| Buffer::from_slice(&gpu.stream, bias)).transpose()?;
         Ok(Self { weights, bias, rows, columns, gated })
+    }
+
+    /// Sets `out`, in f32, to the layer's output for `rows` of `x`, or adds that to it.
+    pub(super) fn launches(&self, x: u64, rows: usize, out: u64, add: bool) -> impl Iterator<Item = Launch> {
+        let (weights, inputs, outputs) = (self.weights.address(), self.columns, self.rows);
+        let bias = |bias| Launch::elements(Kernel::AddBias, rows, outputs, args![bias, outputs, out]);
+        let product = Launch::Product { x, weights, out, rows, inputs, outputs, transpose: true, add };
+        std::iter::once(product).chain(self.bias.as_ref().map(bias))
     }
 }

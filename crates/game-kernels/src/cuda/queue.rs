@@ -185,10 +185,9 @@ impl Queue {
     }
 
     fn launch(&self, launches: &[Launch]) -> Result<()> {
+        let addresses = [&self.tables, &self.pool].map(|staged| staged.buffer.address());
         // SAFETY: `run` made the context current. `Cuda` checks every shape, token and block that it
         // records, and its buffers are replaced only after `release`.
-        launches.iter().try_for_each(|launch| unsafe {
-            self.kernels.launch(launch, &self.tables.buffer, &self.pool.buffer)
-        })
+        launches.iter().try_for_each(|launch| unsafe { self.kernels.launch(launch, addresses) })
     }
 }

@@ -3,7 +3,7 @@
 use game_core::HeadEdit;
 use game_kernels::{Batch, Ops, Pull};
 
-use super::{Decoder, LOGIT_ROWS};
+use super::Decoder;
 use crate::Result;
 
 impl<O: Ops> Decoder<O> {
@@ -13,21 +13,19 @@ impl<O: Ops> Decoder<O> {
         let ops = self.ops.backward().expect("the step was recorded");
         let [hidden, a, b] = &mut self.buffers;
         ops.zeros(pulls.len(), self.hidden_size, hidden)?;
-        for (index, pulls) in pulls.chunks(LOGIT_ROWS).enumerate().rev() {
+        for (index, pulls) in pulls.chunks(O::LOGIT_ROWS).enumerate().rev() {
             ops.pick_backward(pulls, a)?;
             ops.linear_backward(a, self.lm_head.as_ref().unwrap_or(&self.embed_tokens), b)?;
-            ops.rms_norm_backward(b, &self.norm, index * LOGIT_ROWS, hidden)?;
+            ops.rms_norm_backward(b, &self.norm, index * O::LOGIT_ROWS, hidden)?;
         }
 
         let mut gradient = vec![HeadEdit::default(); self.layers.len() * self.heads];
-        for (index, (layer, heads)) in
-            self.layers.iter().zip(gradient.chunks_mut(self.heads)).enumerate().rev()
-        {
+        for (index, layer) in self.layers.iter().enumerate().rev() {
             ops.linear_backward(hidden, &layer.down_proj, b)?;
             ops.linear_backward(b, &layer.gate_up_proj, a)?;
             ops.rms_norm_backward(a, &layer.post_attention_layernorm, 0, hidden)?;
             ops.linear_backward(hidden, &layer.o_proj, a)?;
-            ops.attend_backward(index, batch, a, b, heads)?;
+            ops.attend_backward(index, batch, a, b, &mut gradient)?;
             ops.store_backward(layer.qk_norm.as_ref(), b)?;
             ops.linear_backward(b, &layer.qkv_proj, a)?;
             ops.rms_norm_backward(a, &layer.input_layernorm, 0, hidden)?;
