@@ -109,7 +109,7 @@ def test_refining_goes_on_from_the_edit_and_keeps_the_detector_for_responses(mad
     after = json.loads(out.read_text())
     assert after["learned_edit"] != before["learned_edit"] and after["detector"] != before["detector"]
     assert after["learned_edit"][0][0] == pytest.approx([0, 0, 3, 0], abs=0.5)
-    assert after["response_detector"]["flag_below"] == 0.25 and len(after["data"]) == 2
+    assert after["response_detector"]["flag_below"] == 0.25 and after["data"] == before["data"]
     assert after["origin"].startswith(before["origin"]) and "Refined" in after["origin"]
 
 

@@ -206,6 +206,7 @@ pub fn calibrate(options: &Calibration) -> anyhow::Result<Profile> {
     );
     profile.origin = origin.trim_start().to_owned();
     profile.results.append(&mut run.results);
+    profile.data.retain(|known| !data.contains(known));
     profile.data.extend(data);
     profile.check()?;
     profiles::write(&profile, out)?;
