@@ -152,7 +152,7 @@ def test_every_mode_follows_the_cpu_under_load(family, tmp_path):
 
 
 def test_calibration_runs_on_the_gpu_and_keeps_room_for_its_gradients(tmp_path):
-    data, out = documents(tmp_path, 42), tmp_path / "profile.json"
+    data, out = documents(tmp_path), tmp_path / "profile.json"
     with JudgeServer() as judge:
         flags = ["calibrate", "--model", MODELS / "qwen2", "--data", data, "--out", out, "--judge", judge.url]
         assert "weights and buffers need" in fails(*flags, "--max-tokens", 100, env=card())
