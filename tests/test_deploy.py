@@ -257,3 +257,10 @@ def test_a_short_soak():
         "stall",
         "flood",
     }
+
+
+@pytest.mark.parametrize(("gpus", "device"), [(0, "cpu"), (1, "cuda")])
+def test_calibration_takes_a_gpu_only_if_it_was_given_one(gpus, device):
+    limit = ["--set", r"calibration.resources.limits.nvidia\.com/gpu=1"] * gpus
+    [job] = [item for (kind, _), item in rendered(*EVERYTHING, *limit).items() if kind == "Job"]
+    assert f"--device={device}" in job["spec"]["template"]["spec"]["containers"][0]["args"]

@@ -40,7 +40,9 @@ DEVICE void attend_disentangled(const float* qkv, const float* positions, const 
     if (head >= heads) return;
     const Place place = places[blockIdx.x];
     const size_t width = size_t(heads) * head_dim;
-    const auto at = [&](const float* rows, int row) { return rows + 3 * width * row + head * head_dim + lane; };
+    const auto at = [&](const float* rows, int row) {
+        return rows + 3 * width * row + head * head_dim + lane;
+    };
     const auto each_dimension = [&](auto visit) {
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) {
@@ -56,7 +58,8 @@ DEVICE void attend_disentangled(const float* qkv, const float* positions, const 
     for (int key = place.first; key < place.end; key++) {
         const float *k = at(qkv, key) + width, *position = at(positions, buckets[place.row - key]);
         float dot = 0.0f;
-        each_dimension([&](int i, int d) { dot += q[i] * (k[d] + position[width + d]) + k[d] * position[d]; });
+        each_dimension(
+            [&](int i, int d) { dot += q[i] * (k[d] + position[width + d]) + k[d] * position[d]; });
         const float score = warp_reduce(dot, Sum()) * scale, next = fmaxf(highest, score);
         const float shrink = __expf(highest - next), weight = __expf(score - next);
         highest = next;

@@ -75,7 +75,7 @@ service:
   type: ClusterIP
   port: 8000
 
-# Runs `game calibrate` once, on CPUs. It resumes if its pod is lost.
+# Runs `game calibrate` once, on a GPU if `resources` has a limit for nvidia.com/gpu. It resumes if its pod is lost.
 calibration:
   enabled: false
   # Holds the data, and receives the profile.

@@ -20,7 +20,7 @@ spec:
           workingDir: /data
           args:
             - calibrate
-            - --device=cpu
+            - --device={{ if dig "limits" "nvidia.com/gpu" 0 .Values.calibration.resources }}cuda{{ else }}cpu{{ end }}
             - {{ printf "--out=%s" .Values.calibration.out | quote }}
             {{- range .Values.calibration.data }}
             - {{ printf "--data=%s" . | quote }}
