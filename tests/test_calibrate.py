@@ -100,6 +100,7 @@ def test_refining_goes_on_from_the_edit_and_keeps_the_detector_for_responses(mad
     # Far more than one pass could learn, so it can only have been carried over.
     before["learned_edit"][0][0] = [0, 0, 3, 0]
     before["response_detector"] = {"detector": before["detector"], "flag_below": 0.25}
+    before["coverage"]["prompt_tokens"] = [1, 999]
     (base := tmp_path / "base.json").write_text(json.dumps(before))
     data, out = documents(tmp_path), tmp_path / "out.json"
     with JudgeServer() as judge:
@@ -110,6 +111,7 @@ def test_refining_goes_on_from_the_edit_and_keeps_the_detector_for_responses(mad
     assert after["learned_edit"] != before["learned_edit"] and after["detector"] != before["detector"]
     assert after["learned_edit"][0][0] == pytest.approx([0, 0, 3, 0], abs=0.5)
     assert after["response_detector"]["flag_below"] == 0.25 and after["data"] == before["data"]
+    assert after["coverage"]["prompt_tokens"] == [1, 999]
     assert after["origin"].startswith(before["origin"]) and "Refined" in after["origin"]
 
 

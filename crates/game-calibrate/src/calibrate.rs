@@ -307,7 +307,9 @@ impl Run<'_> {
         let mut learner = (!self.is_paper())
             .then(|| Learner::new(&start, order.len().div_ceil(batch), batch))
             .transpose()?;
-        let (mut plain, mut edited, mut lengths) = (Samples::new(), Samples::new(), [usize::MAX, 0]);
+        let covered = base.and_then(|base| base.coverage.as_ref());
+        let mut lengths = covered.map_or([usize::MAX, 0], |coverage| coverage.prompt_tokens);
+        let (mut plain, mut edited) = (Samples::new(), Samples::new());
         let (model, features) = (self.model.clone(), self.features);
         let profile = |edit: &[HeadEdit]| blank(&model, features, edit);
         for (step, indices) in order.chunks(batch).enumerate() {
